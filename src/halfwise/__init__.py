@@ -1,0 +1,14 @@
+"""float16 and bfloat16 in PyTorch, fast and right on any machine."""
+
+import importlib
+from types import ModuleType
+
+__version__ = "0.1.0"
+
+_SUBMODULES = ("amp", "compat", "nn", "precision", "special", "testing")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Every private PyTorch name that halfwise uses, one file to a subject."""
