@@ -1,0 +1,144 @@
+"""Autocast for `torch.library` operators."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfwise._internals.autocast import (
+    DISPATCH_KEYS,
+    CustomOpDef,
+    OpOverload,
+    OpOverloadPacket,
+    has_kernel,
+    overload_of,
+    skip_autocast_keys,
+    tensor_arguments,
+)
+from halfwise.amp._policy import Policy, check_policy, new_dtype, promoted_dtype
+
+
+class _Rule(NamedTuple):
+    op: OpOverload
+    promote: bool
+    dtype: torch.dtype | None
+    positions: tuple[int, ...]
+    keywords: tuple[str, ...]
+
+
+# Both by operator name. Kernels look their rule up on each call and are never unregistered, because
+# removing a kernel while another thread is inside it crashes the process.
+_rules: dict[str, _Rule] = {}
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def register_autocast(
+    op: OpOverload | OpOverloadPacket | CustomOpDef | str, cast_inputs: Policy = "active"
+) -> None:
+    """Make a `torch.library` operator follow autocast on every device type.
+
+    Under autocast the operator's floating arguments are cast in view of autograd, and it then runs
+    with autocast off. float64 tensors and arguments that the operator mutates are left alone.
+    Registering an operator again replaces its policy.
+
+    Args:
+        op: The result of `torch.library.custom_op`, an operator under `torch.ops`, or a name
+            such as `"mylib::scale"` or `"mylib::scale.overload"`.
+        cast_inputs: `"active"` for the dtype of the enclosing autocast region, `"promote"` for
+            the widest dtype among the arguments, or a fixed dtype.
+    """
+    check_policy("register_autocast", cast_inputs, optional=False)
+    overload = _resolve(op)
+    name = overload.name()
+    arguments = tensor_arguments(overload)
+    if not arguments:
+        raise ValueError(f"register_autocast: {name} takes no tensors, so autocast never sees its calls")
+    if name not in _libraries and (taken := [key for key in DISPATCH_KEYS if has_kernel(overload, key)]):
+        raise ValueError(f"register_autocast: {name} already has an autocast kernel for {', '.join(taken)}")
+
+    # A write into a cast copy would never reach the caller's tensor.
+    read_only = [argument for argument in arguments if not argument.mutated]
+    _rules[name] = _Rule(
+        overload,
+        promote=cast_inputs == "promote",
+        dtype=cast_inputs if isinstance(cast_inputs, torch.dtype) else None,
+        positions=tuple(argument.position for argument in read_only if not argument.keyword_only),
+        keywords=tuple(argument.name for argument in read_only if argument.keyword_only),
+    )
+    if name not in _libraries:
+        library = _libraries[name] = torch.library.Library(overload.namespace, "IMPL")
+        kernel = _autocast_kernel(name)
+        for key in DISPATCH_KEYS:
+            library.impl(overload, kernel, key)
+
+
+def _autocast_kernel(name: str) -> Callable[..., Any]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        op, promote, dtype, positions, keywords = rule = _rules[name]
+        if promote:
+            dtype = promoted_dtype(_tensors_to_cast(rule, args, kwargs))
+        # The dispatcher leaves out keywords, and trailing arguments, that have their default value.
+        cast_args = list(args)
+        for position in positions:
+            if position < len(args):
+                cast_args[position] = _cast(args[position], dtype)
+        for keyword in keywords:
+            if keyword in kwargs:
+                kwargs[keyword] = _cast(kwargs[keyword], dtype)
+        with skip_autocast_keys():
+            return op(*cast_args, **kwargs)
+
+    return kernel
+
+
+def _cast(value: Any, target: torch.dtype | None) -> Any:
+    if isinstance(value, Tensor):
+        dtype = new_dtype(value, target)
+        return value if dtype is None else value.to(dtype=dtype)
+    if isinstance(value, list):
+        return [_cast(item, target) for item in value]
+    return value
+
+
+def _tensors_to_cast(rule: _Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    pending = [args[position] for position in rule.positions if position < len(args)]
+    pending += [kwargs.get(keyword) for keyword in rule.keywords]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list):
+            pending += value
+
+
+def _resolve(op: object) -> OpOverload:
+    if isinstance(op, str):
+        op = _look_up(op)
+    if isinstance(op, OpOverload):
+        return op
+    if isinstance(op, CustomOpDef):
+        return overload_of(op)
+    if isinstance(op, OpOverloadPacket):
+        overloads = op.overloads()
+        if len(overloads) != 1:
+            raise ValueError(f"register_autocast: {op} has the overloads {overloads}; pass one of them")
+        return getattr(op, overloads[0])
+    raise TypeError(
+        "register_autocast: op must be a torch.library operator or its qualified name, but got "
+        f"{op!r}; for an autograd.Function, use halfwise.amp.autocast_function"
+    )
+
+
+def _look_up(qualified_name: str) -> OpOverload | OpOverloadPacket:
+    namespace, _, rest = qualified_name.partition("::")
+    name, _, overload = rest.partition(".")
+    if not namespace or not name:
+        raise ValueError(
+            f"register_autocast: expected a name like 'mylib::scale', but got {qualified_name!r}"
+        )
+    try:
+        packet = getattr(getattr(torch.ops, namespace), name)
+        return getattr(packet, overload) if overload else getattr(packet, "default", packet)
+    except AttributeError:
+        raise ValueError(f"register_autocast: no operator named {qualified_name!r} is defined") from None

@@ -1,0 +1,55 @@
+"""What `cast_inputs` means: which tensors are cast, and to which dtype."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from halfwise._internals.autocast import BUILT_IN_DEVICE_TYPES, out_of_tree_device_type
+
+Policy: TypeAlias = torch.dtype | Literal["active", "promote"]
+
+
+def check_policy(caller: str, cast_inputs: object, *, optional: bool) -> None:
+    if isinstance(cast_inputs, torch.dtype) or (optional and cast_inputs is None):
+        return
+    if isinstance(cast_inputs, str) and cast_inputs in ("active", "promote"):
+        return
+    choices = f'{"None, " if optional else ""}"active", "promote" or a torch.dtype'
+    error = ValueError if isinstance(cast_inputs, str) else TypeError
+    raise error(f"{caller}: cast_inputs must be {choices}, but got {cast_inputs!r}")
+
+
+def supports_autocast(device_type: str) -> bool:
+    return device_type in BUILT_IN_DEVICE_TYPES or device_type == out_of_tree_device_type()
+
+
+def governing_device(tensor: Tensor, only: str | None = None) -> str | None:
+    """The device type whose autocast is on and applies to `tensor`, if there is one.
+
+    As in PyTorch, autocast applies to floating tensors other than float64.
+    """
+    dtype = tensor.dtype
+    if not dtype.is_floating_point or dtype == torch.float64:
+        return None
+    # Building a `torch.device` would be most of this function's cost.
+    device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+    if only is not None and device_type != only:
+        return None
+    return device_type if supports_autocast(device_type) and torch.is_autocast_enabled(device_type) else None
+
+
+def promoted_dtype(tensors: Iterable[Tensor], only: str | None = None) -> torch.dtype:
+    """The dtype that the governed tensors share, or float32, which holds any two exactly."""
+    dtypes = [tensor.dtype for tensor in tensors if governing_device(tensor, only) is not None]
+    return dtypes[0] if dtypes and all(dtype == dtypes[0] for dtype in dtypes) else torch.float32
+
+
+def new_dtype(tensor: Tensor, target: torch.dtype | None, only: str | None = None) -> torch.dtype | None:
+    """The dtype to cast `tensor` to, or None to leave it. No `target` means its device's active dtype."""
+    device_type = governing_device(tensor, only)
+    if device_type is None:
+        return None
+    dtype = torch.get_autocast_dtype(device_type) if target is None else target
+    return None if dtype == tensor.dtype else dtype
