@@ -1,4 +1,4 @@
-"""Autocast's dispatch keys, and what PyTorch knows about an operator but does not publish."""
+"""Autocast's dispatch keys, and what PyTorch knows of operators and contexts but does not publish."""
 
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -19,6 +19,7 @@ __all__ = [
     "overload_of",
     "skip_autocast_keys",
     "tensor_arguments",
+    "tensors_marked_dirty",
 ]
 
 _OUT_OF_TREE_NAMES = ("privateuseone", torch._C._get_privateuse1_backend_name())
@@ -61,6 +62,11 @@ def overload_of(definition: CustomOpDef) -> OpOverload:
 
 def has_kernel(op: OpOverload, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), torch._C._dispatch_key_parse(key))
+
+
+def tensors_marked_dirty(ctx: torch.autograd.function.FunctionCtx) -> tuple[torch.Tensor, ...]:
+    """What a running `forward` has passed to `ctx.mark_dirty`."""
+    return getattr(ctx, "dirty_tensors", None) or ()
 
 
 class TensorArgument(NamedTuple):

@@ -1,0 +1,96 @@
+"""Cast the tensors among a Python call's arguments, and keep the containers that hold them."""
+
+import copy
+import dataclasses
+from collections import UserDict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfwise.amp._policy import Policy, new_dtype, promoted_dtype
+
+
+class Caster:
+    """Applies a policy to one call, under the autocast state in force."""
+
+    def __init__(self, policy: Policy, args: Any, kwargs: dict[str, Any], only: str | None = None) -> None:
+        self.only = only
+        self.target: torch.dtype | None = None
+        if isinstance(policy, torch.dtype):
+            self.target = policy
+        elif policy == "promote":
+            self.target = promoted_dtype(_tensors_in([args, kwargs], ()), only)
+
+    def cast(self, value: Any, enclosing: tuple[Any, ...] = ()) -> Any:
+        """`value` with its tensors cast; the very same object if none needs it."""
+        if isinstance(value, Tensor):
+            dtype = new_dtype(value, self.target, self.only)
+            return value if dtype is None else value.to(dtype=dtype)
+        if all(new_dtype(tensor, self.target, self.only) is None for tensor in _tensors_in(value, enclosing)):
+            return value
+        enclosing = _enter(value, enclosing)
+        return _rebuild(value, [self.cast(item, enclosing) for item in _items(value)])
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, (type, torch.nn.Module))
+
+
+def _field_names(record: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
+
+
+def _items(value: Any) -> list[Any]:
+    """What a container holds. Modules, iterators and other objects are opaque."""
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if _is_record(value):
+        return [getattr(value, name) for name in _field_names(value)]
+    return []
+
+
+def _enter(value: Any, enclosing: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Remember the dataclasses above an item: one may point back at its parent."""
+    return (*enclosing, value) if _is_record(value) else enclosing
+
+
+def _tensors_in(value: Any, enclosing: tuple[Any, ...]) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    items = _items(value)
+    if not items or (_is_record(value) and any(value is parent for parent in enclosing)):
+        return []
+    enclosing = _enter(value, enclosing)
+    return [tensor for item in items for tensor in _tensors_in(item, enclosing)]
+
+
+def _rebuild(container: Any, items: list[Any]) -> Any:
+    """A container like the given one that holds `items`, which are in the order of `_items`."""
+    kind = type(container)
+    if isinstance(container, tuple) and hasattr(kind, "_fields"):
+        return kind(*items)
+    if isinstance(container, deque):
+        return kind(items, container.maxlen)
+    if isinstance(container, (list, tuple, set, frozenset)):
+        return kind(items)
+    if isinstance(container, Mapping):
+        pairs = list(zip(container.keys(), items, strict=True))
+        # A shallow copy of any other mapping may share its storage with the caller's.
+        if kind is dict or not isinstance(container, (dict, UserDict)):
+            return dict(pairs)
+        mapping = copy.copy(container)
+        for key, item in pairs:
+            mapping[key] = item
+        return mapping
+    # Not `dataclasses.replace`, which runs `__post_init__` again and refuses some fields.
+    record = object.__new__(kind)
+    for name, item in [
+        *getattr(container, "__dict__", {}).items(),
+        *zip(_field_names(container), items, strict=True),
+    ]:
+        object.__setattr__(record, name, item)
+    return record
