@@ -1,0 +1,27 @@
+"""What a suite is made of. A suite is a module with `tables()`, which yields each `Table`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+OURS = "halfwise"
+
+
+@dataclass
+class Case:
+    """One row. Its tensors are made as the row is reached, and dropped after it."""
+
+    name: str
+    contenders: dict[str, Callable[[], object]]  # one of them is OURS
+    flops: float = 0
+    seconds: float = 0.3  # to spend on each contender
+    settle: float = 0  # see `interleaved`
+
+
+@dataclass
+class Table:
+    title: str
+    cases: Iterable[Case]
+    # The least that each row's (peer's time / our time) should be, by the peer's name.
+    targets: dict[str, float] = field(default_factory=dict)
+    # The same for the geometric mean of the rows.
+    mean_targets: dict[str, float] = field(default_factory=dict)

@@ -1,0 +1,104 @@
+"""The process-wide switch. It is not per thread, since backward passes and data loaders have their own."""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+from . import overrides
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+@dataclass(eq=False)
+class _Request:
+    state: bool
+    thread: int
+    handle: "weakref.ref[Switch]"  # once that is gone, nothing can withdraw the request
+
+
+# The latest request decides. Had each `with` block restored the state that it found, two blocks that
+# overlap in different threads would leave the switch on for good.
+_requests: list[_Request] = []
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Switch:
+    """What `enable()` and `disable()` return. As a context manager or decorator, it limits their effect."""
+
+    def __init__(self, state: bool) -> None:
+        self._state = state
+        self._entered: list[_Request] = []
+        self._request: _Request | None = self._ask()
+
+    def _ask(self) -> _Request:
+        request = _Request(self._state, threading.get_ident(), weakref.ref(self))
+        with _lock:
+            if self._state:
+                overrides.install()
+            _forget_superseded()
+            _requests.append(request)
+            overrides.active = self._state
+        return request
+
+    def __enter__(self) -> None:
+        unused, self._request = self._request, None
+        self._entered.append(unused or self._ask())
+
+    def __exit__(self, *exception: object) -> None:
+        _withdraw(self._entered.pop())
+
+    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        if self._request is not None:
+            _withdraw(self._request)
+            self._request = None
+
+        @functools.wraps(function)
+        def switched(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+            with Switch(self._state):
+                return function(*arguments, **keywords)
+
+        return switched
+
+
+def _withdraw(request: _Request) -> None:
+    """Undo a request, and any that its thread has made since."""
+    with _lock:
+        if request in _requests:
+            position = _requests.index(request)
+            _requests[position:] = [later for later in _requests[position:] if later.thread != request.thread]
+        overrides.active = bool(_requests) and _requests[-1].state
+
+
+def _forget_superseded() -> None:
+    """Keep the list short: of a thread's plain calls since the last open block, only the last can matter."""
+    superseded: set[int] = set()
+    for request in _requests[::-1]:
+        if request.handle() is not None:
+            break
+        if request.thread in superseded:
+            _requests.remove(request)
+        superseded.add(request.thread)
+
+
+def enable() -> Switch:
+    """Send PyTorch's half-precision CPU calls to halfwise's kernels, in every thread, from now on.
+
+    As `with enable():` or `@enable()`, the earlier state comes back at the end.
+    """
+    return Switch(True)
+
+
+def disable() -> Switch:
+    """Give every call back to PyTorch. Like `enable()`, it is also a context manager and a decorator."""
+    return Switch(False)
+
+
+def is_enabled() -> bool:
+    return overrides.active

@@ -1,0 +1,1 @@
+"""The kernels behind each operator, one folder to a kind of device."""

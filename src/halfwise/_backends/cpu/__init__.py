@@ -1,0 +1,1 @@
+"""SIMD kernels for CPUs, generated as LLVM IR and compiled on first use."""

@@ -1,0 +1,120 @@
+"""What the product kernels are told: out = alpha · A B + beta · addend, for each matrix of a batch."""
+
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..jit import I16, Pointer, Record, Value, loop, minimum
+
+
+class Call(NamedTuple):
+    """What may differ between calls with one plan."""
+
+    a: int
+    b: int
+    out: int
+    addend: int  # 0 if there is none, and then nothing is read
+    alpha: float
+    beta: float
+
+
+class Geometry(NamedTuple):
+    """Sizes, and strides in elements. A is rows × depth and B is depth × columns. A batch has two levels."""
+
+    outer_batches: int
+    inner_batches: int
+    rows: int
+    columns: int
+    depth: int
+    a_outer: int
+    a_inner: int
+    a_row: int
+    a_depth: int
+    b_outer: int
+    b_inner: int
+    b_depth: int
+    b_column: int
+    out_outer: int
+    out_inner: int
+    out_row: int
+    out_column: int
+    addend_outer: int
+    addend_inner: int
+    addend_row: int
+    addend_column: int
+
+    @property
+    def batches(self) -> int:
+        return self.outer_batches * self.inner_batches
+
+    def transposed(self) -> "Geometry":
+        """The same product as outᵀ = Bᵀ Aᵀ."""
+        return Geometry(
+            *(self.outer_batches, self.inner_batches, self.columns, self.rows, self.depth),
+            *(self.b_outer, self.b_inner, self.b_column, self.b_depth),
+            *(self.a_outer, self.a_inner, self.a_depth, self.a_row),
+            *(self.out_outer, self.out_inner, self.out_column, self.out_row),
+            *(self.addend_outer, self.addend_inner, self.addend_column, self.addend_row),
+        )
+
+
+class Partition(NamedTuple):
+    """How the output is cut into tasks. K is never cut between tasks, so threads do not affect any sum."""
+
+    task_batches: int
+    task_rows: int
+    task_columns: int
+    row_tasks: int
+    column_tasks: int
+    block_depth: int
+
+
+class Order(enum.Enum):
+    """Which way an operand's neighbours in memory lie."""
+
+    ALONG_DEPTH = "along K"
+    ACROSS_DEPTH = "across K"
+    STRIDED = "neither"
+
+
+class Variant(NamedTuple):
+    """What a kernel is compiled for."""
+
+    dtype: torch.dtype
+    a_order: Order
+    b_order: Order
+
+
+class Task(NamedTuple):
+    """A rectangle of one output matrix, in generated code. The pointers are at its first row and column."""
+
+    a: Pointer
+    b: Pointer
+    out: Pointer
+    addend: Pointer
+    rows: Value
+    columns: Value
+
+
+def rectangles(job: Record, number: Value) -> Iterator[Task]:
+    """A loop over the rectangles of task `number`: one for each of its matrices."""
+    column = number % job.column_tasks * job.task_columns
+    row = number // job.column_tasks % job.row_tasks * job.task_rows
+    first = number // job.column_tasks // job.row_tasks * job.task_batches
+    for batch in loop(first, minimum(first + job.task_batches, job.outer_batches * job.inner_batches)):
+        outer, inner = batch // job.inner_batches, batch % job.inner_batches
+        a, b, out, addend = (
+            Pointer(getattr(job, name), I16)
+            + (outer * getattr(job, f"{name}_outer") + inner * getattr(job, f"{name}_inner"))
+            for name in ("a", "b", "out", "addend")
+        )
+        yield Task(
+            a=a + row * job.a_row,
+            b=b + column * job.b_column,
+            out=out + (row * job.out_row + column * job.out_column),
+            addend=addend + (row * job.addend_row + column * job.addend_column),
+            rows=minimum(job.rows - row, job.task_rows),
+            columns=minimum(job.columns - column, job.task_columns),
+        )

@@ -1,0 +1,79 @@
+"""The blocked product, for all but a few rows.
+
+Each task owns a rectangle of the output and packs its own operands, so threads never wait for each other.
+For each block of K it packs its rows of A, and then B a block at a time. That block stays in the L2 cache
+while every panel of A passes over it. Sums wait in float32 for the last block of K.
+"""
+
+from ..isa import Isa
+from ..jit import F32, Pointer, Record, Value, constant, kernel, loop, minimum, select, switch, when
+from .arguments import Call, Geometry, Order, Partition, Task, Variant, rectangles
+from .epilogue import finish
+from .pack import RUN, pack_across, pack_runs, pack_transposing
+from .tile import multiply_tiles
+
+
+def scratch_floats(depth: int, partition: Partition, isa: Isa) -> int:
+    """Packed B, packed A and the sums, in that order. With one block of K, one strip of sums is enough."""
+    blocks = -(-partition.task_columns // isa.block_columns)
+    sum_rows = isa.tile_rows if depth <= partition.block_depth else partition.task_rows * blocks
+    return (isa.block_columns + partition.task_rows) * partition.block_depth + sum_rows * isa.block_columns
+
+
+@kernel(Call, Geometry, Partition)
+def blocked(job: Record, number: Value, scratch: Pointer, isa: Isa, variant: Variant) -> None:
+    packed_b = scratch.to(F32)
+    packed_a = packed_b + job.block_depth * isa.block_columns
+    all_sums = packed_a + job.block_depth * job.task_rows
+    # Tiles come in three heights, so that a last, short strip wastes little.
+    height_step = -(-isa.tile_rows // 3)
+
+    for task in rectangles(job, number):
+        for k in loop(0, job.depth, job.block_depth):
+            depth = minimum(job.depth - k, job.block_depth)
+            _pack_a(job, task, k, depth, packed_a, variant, isa)
+            for column in loop(0, task.columns, isa.block_columns):
+                columns = minimum(task.columns - column, isa.block_columns)
+                _pack_b(
+                    job,
+                    task.b + (k * job.b_depth + column * job.b_column),
+                    columns,
+                    depth,
+                    packed_b,
+                    variant,
+                    isa,
+                )
+                for row in loop(0, task.rows, isa.tile_rows):
+                    rows = minimum(task.rows - row, isa.tile_rows)
+                    strip = column * job.task_rows + row * isa.block_columns
+                    sums = all_sums + select(job.depth > job.block_depth, strip, 0)
+                    a_panel = packed_a + row * ((depth + (RUN - 1)) & -RUN)
+                    heights = range(height_step, isa.tile_rows + 1, height_step)
+                    for height in switch((rows + (height_step - 1)) // height_step * height_step, heights):
+                        multiply_tiles(
+                            a_panel, packed_b, columns, depth, sums, k > 0, height, variant.a_order, isa
+                        )
+                    with when(k + depth == job.depth):
+                        stride = constant(isa.block_columns)
+                        finish(job, task, (row, column), (rows, columns), sums, stride, variant, isa)
+
+
+def _pack_a(
+    job: Record, task: Task, k: Value, depth: Value, panels: Pointer, variant: Variant, isa: Isa
+) -> None:
+    block = (task.a + k * job.a_depth, job.a_row, job.a_depth, task.rows, depth, panels, isa.tile_rows)
+    if variant.a_order is Order.ALONG_DEPTH:
+        pack_runs(*block, RUN, True, variant.dtype, isa)
+    else:
+        pack_across(*block, variant.a_order is Order.ACROSS_DEPTH, variant.dtype, isa)
+
+
+def _pack_b(
+    job: Record, source: Pointer, columns: Value, depth: Value, panels: Pointer, variant: Variant, isa: Isa
+) -> None:
+    block = (columns, depth, panels, isa.tile_columns)
+    if variant.b_order is Order.ALONG_DEPTH:
+        pack_transposing(source, job.b_column, *block, variant.dtype, isa)
+    else:
+        contiguous = variant.b_order is Order.ACROSS_DEPTH
+        pack_across(source, job.b_column, job.b_depth, *block, contiguous, variant.dtype, isa)

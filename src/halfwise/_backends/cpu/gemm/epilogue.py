@@ -1,0 +1,65 @@
+"""From finished float32 sums to the output: scale, add, and round once."""
+
+from ..isa import Isa
+from ..jit import F32, Pointer, Record, Value, Variable, either, fma, loop, narrow, subroutine, when, widen
+from .arguments import Task, Variant
+
+
+def finish(
+    job: Record,
+    task: Task,
+    corner: tuple[Value, Value],
+    size: tuple[Value, Value],
+    sums: Pointer,
+    sums_stride: Value,
+    variant: Variant,
+    isa: Isa,
+) -> None:
+    """Write the part of a task's rectangle at `corner`. Each row of `sums` is padded to a whole vector."""
+    row, column = corner
+    out = task.out + (row * job.out_row + column * job.out_column)
+    addend = task.addend + (row * job.addend_row + column * job.addend_column)
+    _finish_rows(job, out, addend, *size, sums, sums_stride, variant, isa)
+
+
+@subroutine
+def _finish_rows(
+    job: Record,
+    out: Pointer,
+    addend: Pointer,
+    rows: Value,
+    columns: Value,
+    sums: Pointer,
+    sums_stride: Value,
+    variant: Variant,
+    isa: Isa,
+) -> None:
+    lanes, dtype = isa.lanes, variant.dtype
+    alpha, beta = job.alpha.to(F32), job.beta.to(F32)
+    whole = columns & -lanes
+
+    def finish_vector(row: Value, column: Value, count: Value | None, contiguous: bool) -> None:
+        present = columns - column
+        result = Variable((sums + (row * sums_stride + column)).load(lanes) * alpha)
+        with when(job.addend != 0):
+            source = addend + (row * job.addend_row + column * job.addend_column)
+            halves = (
+                source.load(lanes, count)
+                if contiguous
+                else source.load_strided(job.addend_column, lanes, present)
+            )
+            result.value = fma(widen(halves, dtype, isa), beta, result.value)
+        target = out + (row * job.out_row + column * job.out_column)
+        rounded = narrow(result.value, dtype, isa)
+        if contiguous:
+            target.store(rounded, count)
+        else:
+            target.store_strided(rounded, job.out_column, present)
+
+    for contiguous in either((job.out_column == 1) & ((job.addend == 0) | (job.addend_column == 1))):
+        for row in loop(0, rows):
+            for column in loop(0, whole if contiguous else columns, lanes):
+                finish_vector(row, column, None, contiguous)
+            if contiguous:
+                with when(whole < columns):
+                    finish_vector(row, whole, columns - whole, contiguous)

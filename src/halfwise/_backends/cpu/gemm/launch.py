@@ -1,0 +1,113 @@
+"""Running a product. Everything that follows from shapes and strides is worked out once, as a plan."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from ...._formats import HALF_DTYPES
+from ...._internals.dispatch import is_onednn_enabled
+from .. import isa
+from ..jit import Kernel, Schedule
+from ..storage import address, extent
+from . import route
+from .arguments import Order, Variant
+from .blocked import blocked
+from .partition import cut
+from .route import Route
+from .shapes import Form, Layout, describe
+from .skinny import dots, scaled_rows
+
+_CPU = torch.device("cpu")
+
+
+class _Plan(NamedTuple):
+    kernel: Kernel
+    schedule: Schedule
+    arguments: tuple[int, ...]
+    transposed: bool
+    shape: tuple[int, ...]
+    extents: tuple[int, ...]  # in bytes, of A, B, the addend and the output
+
+
+def product(
+    form: Form,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    addend: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+) -> torch.Tensor | None:
+    """alpha · a b + beta · addend, of dense CPU tensors. With beta 0 the addend is not read.
+
+    None means that nothing was touched and the call is PyTorch's: it is not half, is invalid or empty, has
+    an output that overlaps an input, or is faster there.
+    """
+    dtype = a.dtype
+    if dtype not in HALF_DTYPES:
+        return None
+    plan = _plan(
+        form,
+        (dtype, a.shape, a.stride()),
+        (b.dtype, b.shape, b.stride()),
+        None if addend is None else (addend.dtype, addend.shape, addend.stride()),
+        None if out is None else (out.dtype, out.shape, out.stride()),
+        isa.current(),
+        torch.get_num_threads(),
+        is_onednn_enabled(),
+    )
+    if plan is None:
+        return None
+    kernel, schedule, arguments, transposed, shape, (a_bytes, b_bytes, addend_bytes, out_bytes) = plan
+    a_at, b_at = address(a, a_bytes), address(b, b_bytes)
+    addend_at = 0 if addend is None or beta == 0 else address(addend, addend_bytes)
+    if out is None:
+        out = torch.empty(shape, dtype=dtype, device=_CPU)
+        out_at = out.data_ptr()
+    else:
+        out_at = address(out, out_bytes)
+        read = [(a_at, a_bytes), (b_at, b_bytes)]
+        # In place is safe: each element of the addend is read just before that element is written.
+        if addend_at and not (addend_at == out_at and _same_layout(addend, out)):
+            read.append((addend_at, addend_bytes))
+        if any(start < out_at + out_bytes and out_at < start + size for start, size in read):
+            return None
+    if transposed:
+        a_at, b_at = b_at, a_at
+    kernel.launch(schedule, (a_at, b_at, out_at, addend_at, alpha, beta, *arguments))
+    return out
+
+
+def _same_layout(first: Any, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and first.stride() == second.stride()
+
+
+@functools.lru_cache(maxsize=2048)
+def _plan(
+    form: Form, a: Any, b: Any, addend: Any, out: Any, target: isa.Isa, threads: int, onednn: bool
+) -> _Plan | None:
+    layouts: Any = [given and Layout(given[0], tuple(given[1]), given[2]) for given in (a, b, addend, out)]
+    described = describe(form, *layouts)
+    if described is None:
+        return None
+    shape, geometry = described
+    transposed = route.should_transpose(geometry)
+    if transposed:
+        geometry = geometry.transposed()
+    if geometry.columns == 1:
+        geometry = geometry._replace(out_column=1, addend_column=1)
+    dtype = a[0]
+    chosen = route.choose(geometry, native=onednn and route.has_native_product(dtype))
+    if chosen is Route.PYTORCH:
+        return None
+    variant = Variant(dtype, route.a_order(geometry), route.b_order(geometry))
+    if chosen is Route.BLOCKED:
+        kernel = blocked(target, variant)
+    else:
+        if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike
+            variant = variant._replace(a_order=Order.STRIDED)
+        kernel = (dots if chosen is Route.DOTS else scaled_rows)(target, variant, geometry.rows)
+    partition, schedule = cut(geometry, chosen, threads, target)
+    extents = tuple(0 if layout is None else 2 * extent(layout.shape, layout.strides) for layout in layouts)
+    return _Plan(kernel, schedule, (*geometry, *partition), transposed, shape, extents)

@@ -1,0 +1,75 @@
+"""Cutting a product into tasks. Only `block_depth` affects a result, and it ignores the thread count."""
+
+from ..isa import Isa
+from ..jit import Schedule
+from . import blocked, skinny
+from .arguments import Geometry, Partition
+from .pack import HALVES_PER_LINE, RUN
+from .route import Route
+
+# Waking a thread takes a few microseconds, about the time of this many multiply-adds.
+_WORK_PER_THREAD = 1 << 17
+# Packing a value, or reading it from memory, takes about the time of this many multiply-adds.
+_COST_OF_A_READ = 8
+# The side of the largest task. Its sums take 4 MiB, and packing is under 2% of its work.
+_MAX_TASK_SIDE = 1024
+# What the skinny kernels keep in the L1 cache: half of the smallest one.
+_L1_FLOATS = 4096
+
+
+def _ceil_div(size: int, parts: int) -> int:
+    return -(-size // parts)
+
+
+def _share(size: int, parts: int, multiple: int) -> int:
+    """The least multiple of `multiple` that covers `size` in `parts` pieces."""
+    return _ceil_div(size, parts * multiple) * multiple
+
+
+def _even_block(size: int, limit: int, multiple: int) -> int:
+    return _share(size, _ceil_div(size, limit), multiple)
+
+
+def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, Schedule]:
+    work = g.depth * (g.rows * g.columns + _COST_OF_A_READ * (g.rows + g.columns))
+    work += _COST_OF_A_READ * g.rows * g.columns
+    workers = max(1, min(threads, g.batches * work // _WORK_PER_THREAD))
+    if route is Route.BLOCKED:
+        rows, columns = _blocked_rectangle(g, workers, isa)
+        depth = _even_block(g.depth, isa.depth, RUN)
+    else:
+        rows, columns = g.rows, _skinny_columns(g, route, workers)
+        depth = _even_block(g.depth, max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE)
+    # Small matrices go several to a task, since taking a task costs a trip between cores.
+    batches = max(1, min(_WORK_PER_THREAD // work, g.batches // workers))
+    partition = Partition(
+        batches, rows, columns, _ceil_div(g.rows, rows), _ceil_div(g.columns, columns), depth
+    )
+    tasks = _ceil_div(g.batches, batches) * partition.row_tasks * partition.column_tasks
+    if route is Route.BLOCKED:
+        floats = blocked.scratch_floats(g.depth, partition, isa)
+    else:
+        floats = skinny.scratch_floats(g.rows, partition)
+    return partition, Schedule(tasks, min(workers, tasks), 4 * floats)
+
+
+def _blocked_rectangle(g: Geometry, workers: int, isa: Isa) -> tuple[int, int]:
+    """The task size at which the busiest thread finishes first, packing included."""
+    fewest_down, fewest_across = _ceil_div(g.rows, _MAX_TASK_SIDE), _ceil_div(g.columns, _MAX_TASK_SIDE)
+    candidates = []
+    for down in range(fewest_down, fewest_down + workers):
+        rows = _share(g.rows, down, isa.tile_rows)
+        stacked = g.batches * _ceil_div(g.rows, rows)
+        rounds = _ceil_div(stacked * fewest_across, workers)
+        for turns in (rounds, rounds + 1):
+            columns = _share(g.columns, turns * workers // stacked, isa.tile_columns)
+            taken = _ceil_div(stacked * _ceil_div(g.columns, columns), workers)
+            candidates.append((taken * (rows * columns + _COST_OF_A_READ * (rows + columns)), rows, columns))
+    return min(candidates)[1:]
+
+
+def _skinny_columns(g: Geometry, route: Route, workers: int) -> int:
+    # `scaled_rows` passes over its sums for every few rows of B, so they stay in the L1 cache.
+    limit = max(_L1_FLOATS // g.rows, 1024) if route is Route.SCALED_ROWS else _MAX_TASK_SIDE
+    per_matrix = _ceil_div(workers, g.batches)
+    return _share(g.columns, _share(_ceil_div(g.columns, limit), 1, per_matrix), 16)

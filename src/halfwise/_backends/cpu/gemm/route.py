@@ -1,0 +1,70 @@
+"""Who computes a product. It follows from CPU features, shape and layout, and never from a timing."""
+
+import enum
+import functools
+
+import torch
+
+from ...._internals.dispatch import onednn_supports
+from ..isa import cpu_features, is_arm
+from .arguments import Geometry, Order
+from .skinny import MAX_ROWS
+
+
+class Route(enum.Enum):
+    PYTORCH = "PyTorch"
+    BLOCKED = "halfwise, blocked"
+    DOTS = "halfwise, skinny (dot products)"
+    SCALED_ROWS = "halfwise, skinny (scaled rows)"
+
+
+@functools.cache
+def has_native_product(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies this dtype with the CPU's own half instructions."""
+    if not onednn_supports(dtype):
+        return False
+    if dtype is torch.bfloat16:
+        # On plain AVX-512, oneDNN accepts bfloat16 and emulates it, at a third of float32's speed.
+        return is_arm() or "avx512bf16" in cpu_features()
+    return not is_arm()
+
+
+def a_order(g: Geometry) -> Order:
+    return _order(g.depth, g.a_depth, g.rows, g.a_row)
+
+
+def b_order(g: Geometry) -> Order:
+    return _order(g.depth, g.b_depth, g.columns, g.b_column)
+
+
+def _order(depth: int, depth_stride: int, lines: int, line_stride: int) -> Order:
+    if depth_stride == 1 and depth > 1:
+        return Order.ALONG_DEPTH
+    if line_stride == 1 or lines == 1:
+        return Order.ACROSS_DEPTH
+    return Order.ALONG_DEPTH if depth == 1 else Order.STRIDED
+
+
+def should_transpose(g: Geometry) -> bool:
+    """Whether to compute outᵀ = Bᵀ Aᵀ: to make the few lines rows, or else to write along memory."""
+    if min(g.rows, g.columns) <= MAX_ROWS and max(g.rows, g.columns) > 2 * MAX_ROWS:
+        return g.columns < g.rows
+    return g.columns == 1 or (g.out_row == 1 and g.out_column != 1 and g.rows > 1)
+
+
+def choose(g: Geometry, native: bool) -> Route:
+    """`native` says that PyTorch would use half instructions. `g` is already transposed if it should be."""
+    route = _own_route(g)
+    if native and (route is Route.BLOCKED or g.rows > 4):
+        return Route.PYTORCH
+    return route
+
+
+def _own_route(g: Geometry) -> Route:
+    if g.rows <= MAX_ROWS:
+        order = b_order(g)
+        if order is Order.ALONG_DEPTH and g.depth >= 32:
+            return Route.DOTS
+        if order is Order.ACROSS_DEPTH:
+            return Route.SCALED_ROWS
+    return Route.BLOCKED

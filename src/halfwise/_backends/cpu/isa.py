@@ -1,0 +1,82 @@
+"""The instruction sets: the one table of vector widths and block sizes, and which row this CPU gets."""
+
+import functools
+import os
+import platform
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+
+@dataclass(frozen=True, eq=False)
+class Isa:
+    """An instruction set. Code is built for its oldest CPU, so every CPU that has it gives the same bits."""
+
+    name: str
+    llvm_cpu: str
+    needs: tuple[str, ...]  # CPU features, as LLVM names them
+    converts_float16: bool  # without it, LLVM would call helpers that the process may lack
+    lanes: int  # float32 values in a vector
+    tile_rows: int  # the blocked product's register tile is tile_rows × tile_vectors
+    tile_vectors: int
+    depth: int  # K of a packed block
+    block_columns: int  # N of a packed block of B
+    dot_accumulators: int  # vectors of sums in the skinny product's register tile
+
+    @property
+    def tile_columns(self) -> int:
+        return self.tile_vectors * self.lanes
+
+
+_X86_64_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# A packed block of B (depth × block_columns floats) takes half of the smallest L2 cache in its family.
+# fmt: off
+# 12 × 2 sums, 2 vectors of B and a broadcast of A take 27 of 32 registers.
+AVX512 = Isa("avx512", "x86-64-v4", _X86_64_V4, True,
+             lanes=16, tile_rows=12, tile_vectors=2, depth=384, block_columns=256, dot_accumulators=24)
+# 6 × 2 sums, 2 vectors of B and a broadcast of A take 15 of 16 registers.
+AVX2 = Isa("avx2", "x86-64-v3", _X86_64_V3, True,
+           lanes=8, tile_rows=6, tile_vectors=2, depth=384, block_columns=128, dot_accumulators=12)
+# 6 × 4 sums and 4 vectors of B leave 4 of 32 registers for values of A.
+NEON = Isa("neon", "generic", (), True,
+           lanes=4, tile_rows=6, tile_vectors=4, depth=256, block_columns=128, dot_accumulators=16)
+# Without FMA each product needs a register too: 4 × 2 sums, 2 of B, 1 of A and that one take 12 of 16.
+BASELINE = Isa("baseline", "", (), False,
+               lanes=4, tile_rows=4, tile_vectors=2, depth=256, block_columns=128, dot_accumulators=8)
+# fmt: on
+
+ISAS = (AVX512, AVX2, NEON, BASELINE)
+
+# PyTorch's own switch caps halfwise too, so that the two are always compared like with like.
+_CAPS = {"avx2": (AVX2,), "default": ()}
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """What this CPU and its operating system support, as LLVM names it."""
+    try:
+        return frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+    except RuntimeError:  # LLVM cannot read them on this platform
+        return frozenset()
+
+
+def is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")
+
+
+@functools.cache
+def _best() -> Isa:
+    if is_arm():
+        return NEON
+    allowed = _CAPS.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), (AVX512, AVX2))
+    return next((isa for isa in allowed if cpu_features().issuperset(isa.needs)), BASELINE)
+
+
+# Tests set this, to run every row of the table on one machine.
+forced: Isa | None = None
+
+
+def current() -> Isa:
+    return forced or _best()

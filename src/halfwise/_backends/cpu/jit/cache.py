@@ -1,0 +1,70 @@
+"""Machine code on disk. A cache that is missing, damaged or read-only costs time and nothing else."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import llvmlite
+from llvmlite import binding
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path | None:
+    if chosen := os.environ.get("HALFWISE_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "halfwise"
+    except RuntimeError:  # a user with no home
+        return None
+
+
+@functools.cache
+def _source_digest() -> str | None:
+    """Of every kernel source, since any of them may hold a helper that another one uses."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    if not sources:  # a frozen or zipped installation: nothing would tell old code from new
+        return None
+    return hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+# Taken as the sources are imported, and not later, when an upgrade may have replaced them.
+_source_digest()
+
+
+def _path(name: str, variant: str) -> Path | None:
+    root, sources = directory(), _source_digest()
+    if root is None or sources is None:
+        return None
+    identity = repr((variant, sources, llvmlite.__version__, binding.get_process_triple()))
+    return root / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bin"
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def load(name: str, variant: str) -> bytes | None:
+    if (path := _path(name, variant)) is None:
+        return None
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return code if checksum == _checksum(path, code) else None
+
+
+def save(name: str, variant: str, code: bytes) -> None:
+    if (path := _path(name, variant)) is None:
+        return
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Renamed into place, so that another process sees the whole file or none.
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            draft = Path(staging) / path.name
+            draft.write_bytes(_checksum(path, code) + code)
+            draft.replace(path)

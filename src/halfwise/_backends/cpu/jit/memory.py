@@ -1,0 +1,88 @@
+"""Addresses in generated code. Nothing here assumes more alignment than a byte."""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from .values import (
+    I32,
+    I64,
+    POINTER,
+    Number,
+    Value,
+    as_value,
+    builder,
+    call_llvm,
+    constant,
+    lane_numbers,
+    minimum,
+    type_of,
+    type_suffix,
+    vector_of,
+)
+
+
+class Pointer:
+    """The address of an element. As in C, adding to it counts elements."""
+
+    def __init__(self, address: Value | ir.Value, element: ir.Type) -> None:
+        self.llvm = builder().inttoptr(address.llvm, POINTER) if isinstance(address, Value) else address
+        self.element = element
+
+    def __add__(self, elements: Number) -> Pointer:
+        moved = builder().gep(self.llvm, [as_value(elements).llvm], source_etype=self.element)
+        return Pointer(moved, self.element)
+
+    def __getitem__(self, index: Number) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Number, value: Value) -> None:
+        (self + index).store(value)
+
+    def to(self, element: ir.Type) -> Pointer:
+        return Pointer(self.llvm, element)
+
+    def load(self, lanes: int | None = None, count: Value | None = None) -> Value:
+        """One element, or a vector. With `count`, only that many lanes are read and the rest are zero."""
+        loaded = type_of(self.element, lanes)
+        if lanes is None or count is None:
+            return Value(builder().load(self.llvm, typ=loaded, align=1))
+        name = f"llvm.masked.load.{type_suffix(self.element, lanes)}.p0"
+        zeros = constant(0, self.element, lanes)
+        return Value(call_llvm(name, loaded, [self.llvm, I32(1), _first(count, lanes), zeros.llvm]))
+
+    def store(self, value: Value, count: Value | None = None) -> None:
+        """With `count`, only that many lanes are written."""
+        if value.lanes is None or count is None:
+            builder().store(value.llvm, self.llvm, align=1)
+        else:
+            name = f"llvm.masked.store.{type_suffix(value.element, value.lanes)}.p0"
+            call_llvm(name, ir.VoidType(), [value.llvm, self.llvm, I32(1), _first(count, value.lanes)])
+
+    def load_strided(self, stride: Value, lanes: int, count: Value) -> Value:
+        """`count` elements, `stride` apart. Further lanes repeat the last of them."""
+        return vector_of([self[minimum(count - 1, lane) * stride] for lane in range(lanes)])
+
+    def store_strided(self, value: Value, stride: Value, count: Value) -> None:
+        """The first `count` lanes, `stride` apart."""
+        for lane in range(value.lanes or 0):
+            with builder().if_then((count > lane).llvm):
+                self[stride * lane] = value[lane]
+
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for this line in the L1 or L2 cache. It reads nothing, so any address is safe."""
+        call_llvm("llvm.prefetch.p0", ir.VoidType(), [self.llvm, I32(0), I32(4 - level), I32(1)])
+
+    def fetch_and_increment(self) -> Value:
+        return Value(builder().atomic_rmw("add", self.llvm, I64(1), "monotonic"))
+
+
+def _first(count: Value, lanes: int) -> ir.Value:
+    return (lane_numbers(lanes) < minimum(count, lanes).to(I32)).llvm
+
+
+def stack_array(element: ir.Type, length: int) -> Pointer:
+    with builder().goto_entry_block():
+        slot = builder().alloca(element, size=length)
+    slot.type = POINTER  # llvmlite would otherwise refuse to store a vector through it
+    return Pointer(slot, element)

@@ -1,0 +1,51 @@
+"""Which back end computes `matmul` and `linear`."""
+
+import torch
+
+from .._formats import HALF_DTYPES
+from .cpu.gemm import Form, product
+from .reference import products as reference
+
+
+def is_dense_cpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.dtype in HALF_DTYPES and is_dense_cpu(a) and is_dense_cpu(b):
+        if b.dim() <= 2:
+            result = product(Form.MATMUL, _as_one_matrix(a), b)
+        else:
+            result = product(Form.MATMUL, a, b)
+            if result is None and max(a.dim(), b.dim()) > 4:
+                result = _with_batches_copied(a, b)
+        if result is not None:
+            return result
+    return reference.matmul(a, b)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    dense_cpu = is_dense_cpu(x) and is_dense_cpu(weight) and (bias is None or is_dense_cpu(bias))
+    if dense_cpu and x.dtype in HALF_DTYPES:
+        result = product(Form.LINEAR if weight.dim() == 2 else Form.MATMUL, _as_one_matrix(x), weight, bias)
+        if result is not None:
+            return result
+    return reference.linear(x, weight, bias)
+
+
+def _as_one_matrix(stack: torch.Tensor) -> torch.Tensor:
+    """Copying a scattered stack costs less than reading the other operand again for each of its matrices."""
+    return stack.contiguous() if stack.dim() > 2 else stack
+
+
+def _with_batches_copied(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
+    """The kernels step through two batch dimensions. Contiguous ones, however many, count as one."""
+    if a.dim() == 0:
+        return None
+    try:
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except RuntimeError:
+        return None
+    if a.dim() > 2:
+        a = a.expand(*batch, -1, -1).contiguous()
+    return product(Form.MATMUL, a, b.expand(*batch, -1, -1).contiguous())

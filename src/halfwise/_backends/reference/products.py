@@ -1,0 +1,16 @@
+"""Matrix products in plain PyTorch. These also raise the errors, and serve as the fake kernels."""
+
+import torch
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return _dense_in_order(torch.matmul(a, b))
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return _dense_in_order(torch.nn.functional.linear(x, weight, bias))
+
+
+def _dense_in_order(result: torch.Tensor) -> torch.Tensor:
+    """Compiled code relies on every back end giving the same strides."""
+    return result.contiguous() if result.layout is torch.strided else result

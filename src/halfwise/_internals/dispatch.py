@@ -1,0 +1,61 @@
+"""Dispatch keys, and the autograd function that serves one level of `torch.func`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+OpOverload = torch._ops.OpOverload
+KeySet = torch._C.DispatchKeySet
+SingleLevelFunction: Any = _SingleLevelFunction
+
+# What tracing passes in place of an ordinary tensor.
+TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
+
+AFTER_AUTOGRAD: Any = torch._C._after_autograd_keyset
+AFTER_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+# `raw_repr()` of the keys that a BackendSelect kernel gets when every tensor is dense and on the CPU.
+DENSE_CPU_KEYS: int = (KeySet(torch._C.DispatchKey.CPU).add(torch._C.DispatchKey.BackendSelect)).raw_repr()
+
+below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+without_autocast: Any = torch._C._DisableAutocast
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_onednn_enabled: Callable[[], bool] = torch._C._get_mkldnn_enabled
+
+
+def inside_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def redispatcher(op: OpOverload) -> Callable[..., Any]:
+    """`op.redispatch`, less one Python frame. It releases the GIL while the kernel runs."""
+    return op._handle.redispatch_boxed
+
+
+def argument_defaults(op: OpOverload) -> tuple[Any, ...]:
+    return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def allow_single_level_function() -> Any:
+    return enable_single_level_autograd_function()
+
+
+def forward_ad_recording() -> Any:
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether oneDNN takes this half dtype here. It follows `ONEDNN_MAX_CPU_ISA`, and does not mean fast."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    ops = torch.ops.mkldnn
+    return bool(
+        ops._is_mkldnn_bf16_supported() if dtype is torch.bfloat16 else ops._is_mkldnn_fp16_supported()
+    )

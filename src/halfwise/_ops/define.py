@@ -1,0 +1,138 @@
+"""What every operator has in common: registration, and derivatives that hold under every transform.
+
+`torch.library.register_autograd` would be shorter, but under it `torch.func.jvp` silently gives zeros and
+`torch.func.grad` raises.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.autograd import forward_ad
+
+from .._internals import dispatch
+from .._internals.dispatch import OpOverload
+
+_library = torch.library.Library("halfwise", "FRAGMENT")
+
+_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter, *dispatch.TRACING_TENSOR_TYPES)
+
+
+def is_ordinary(tensor: object) -> bool:
+    """Whether this is a dense tensor of no subclass. Others know PyTorch's operators but not ours."""
+    return type(tensor) in _ORDINARY_TYPES and tensor.layout is torch.strided and not tensor.is_nested  # type: ignore[attr-defined]
+
+
+class Derivatives(Protocol):
+    """An operator's derivatives. Whatever has one item per argument has a list for a list argument.
+
+    Both directions are written with differentiable operators, which gives the higher derivatives.
+    """
+
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        """The tensors to keep as `ctx.saved_tensors`. Anything else is put on `ctx`.
+
+        Unless `ctx.transformed`, only arguments with `requires_grad` will be asked for a derivative.
+        """
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        """A gradient or None per argument. If the output is a list, so is `grad`, with None where unused."""
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        """The output's tangent, from a tangent or None per argument. `saved` replaces `ctx.saved_tensors`."""
+
+
+def define_operator(
+    schema: str,
+    *,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    derivatives: Derivatives,
+    vmap: Callable[..., Any],
+) -> OpOverload:
+    """Define `torch.ops.halfwise.<name>`. The schema has no keyword-only arguments and mutates nothing."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op: OpOverload = getattr(torch.ops.halfwise, name).default
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, _autograd_kernel(op, name, derivatives), "Autograd", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_vmap(op, vmap, lib=_library)
+    return op
+
+
+def _flatten(arguments: Sequence[Any]) -> list[Any]:
+    flat: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            flat += argument
+        else:
+            flat.append(argument)
+    return flat
+
+
+def _nest(flat: Sequence[Any], lengths: Sequence[int | None] | None) -> Sequence[Any]:
+    if lengths is None:
+        return flat
+    items = iter(flat)
+    return [next(items) if length is None else [next(items) for _ in range(length)] for length in lengths]
+
+
+def _autograd_kernel(op: OpOverload, name: str, derivatives: Derivatives) -> Callable[..., Any]:
+    redispatch = dispatch.redispatcher(op)
+    defaults = dispatch.argument_defaults(op)
+
+    def compute(keys: Any, arguments: Sequence[Any]) -> Any:
+        with dispatch.below_autograd():
+            return redispatch(keys & dispatch.AFTER_AUTOGRAD, *arguments)
+
+    # Autograd sees only tensors that are passed one by one, so lists arrive here flattened.
+    def forward(ctx: Any, call: tuple[Any, Sequence[Any], bool], *flat: Any) -> Any:
+        keys, arguments, transformed = call
+        if transformed:
+            # Both kinds of autograd are off in here, but outer transforms must still record.
+            with torch.enable_grad(), dispatch.forward_ad_recording():
+                output = compute(keys, arguments)
+        else:
+            output = compute(keys, arguments)
+        lengths = [len(item) if isinstance(item, list | tuple) else None for item in arguments]
+        ctx.list_lengths = lengths if lengths.count(None) < len(lengths) else None
+        ctx.returns_list = isinstance(output, list)
+        ctx.transformed = transformed
+        ctx.set_materialize_grads(False)
+        saved = derivatives.save(ctx, arguments, output)
+        ctx.save_for_backward(*saved)
+        if transformed:
+            ctx.save_for_forward(*saved)
+        return tuple(output) if ctx.returns_list else output
+
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[Any, ...]:
+        needed = ctx.needs_input_grad
+        if all(grad is None for grad in grads):
+            return (None,) * len(needed)
+        grad = list(grads) if ctx.returns_list else grads[0]
+        # Forward settled the dtypes. A region around the call to backward must not change them.
+        with dispatch.without_autocast():
+            return None, *_flatten(derivatives.backward(ctx, _nest(needed[1:], ctx.list_lengths), grad))
+
+    def jvp(ctx: Any, _call: None, *tangents: torch.Tensor | None) -> Any:
+        # An outer jvp must see this one's arithmetic, or second derivatives would silently lose a term.
+        with dispatch.forward_ad_recording():
+            saved = [None if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+            tangent = derivatives.jvp(ctx, saved, _nest(tangents, ctx.list_lengths))
+        return tuple(tangent) if ctx.returns_list else tangent
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
+    node: Any = type("Halfwise" + name.title().replace("_", ""), (dispatch.SingleLevelFunction,), methods)
+
+    def kernel(keys: Any, *given: Any) -> Any:
+        arguments = (*given, *defaults[len(given) :])  # the dispatcher drops trailing defaults
+        if dispatch.inside_func_transform() or dispatch.inside_forward_ad():
+            with dispatch.allow_single_level_function():
+                output = node.apply((keys, arguments, True), *_flatten(arguments))
+        elif torch.is_grad_enabled() and dispatch.any_requires_grad(*arguments):
+            output = node.apply((keys, arguments, False), *_flatten(arguments))
+        else:
+            return compute(keys, arguments)
+        return list(output) if isinstance(output, tuple) else output
+
+    return kernel

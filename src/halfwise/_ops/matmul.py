@@ -1,0 +1,130 @@
+"""`halfwise::matmul`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._backends import products
+from .._backends.reference import products as reference
+from ..amp import register_autocast
+from .define import define_operator, is_ordinary
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`torch.matmul`, with half-precision CPU products summed in float32 and rounded once."""
+    if is_ordinary(a) and is_ordinary(b):
+        return matmul_op(a, b)
+    return torch.matmul(a, b)
+
+
+def product_gradients(
+    a: torch.Tensor, b: torch.Tensor, grad: torch.Tensor, needed: Sequence[bool], operands: Sequence[Any]
+) -> list[torch.Tensor | None]:
+    """The gradients of `a @ b`. `operands` are from `describe_operands`; one that is not used may be None."""
+    (a_shape, a_by_columns), (b_shape, b_by_columns) = operands
+    if len(b_shape) == 1:
+        grad, b = grad.unsqueeze(-1), b.unsqueeze(-1) if needed[0] else b
+    if len(a_shape) == 1:
+        grad, a = grad.unsqueeze(-2), a.unsqueeze(-2) if needed[1] else a
+    return [
+        _gradient(grad, b.mH, a_shape, a_by_columns) if needed[0] else None,
+        _gradient(a.mH, grad, b_shape, b_by_columns) if needed[1] else None,
+    ]
+
+
+def describe_operands(a: torch.Tensor, b: torch.Tensor) -> list[tuple[torch.Size, bool]]:
+    """Each one's shape, and whether it is stored by columns."""
+    return [
+        (x.shape, x.dim() == 2 and x.layout is torch.strided and not x.is_contiguous() and x.stride(0) == 1)
+        for x in (a, b)
+    ]
+
+
+def _gradient(left: torch.Tensor, right: torch.Tensor, shape: torch.Size, by_columns: bool) -> torch.Tensor:
+    """`left @ right`, summed to `shape` and laid out as its operand is, which spares autograd a copy."""
+    if left.dim() > 2 or right.dim() > 2:
+        left, right = _broadcasts_joined_to_depth(left, right, shape[:-2])
+    result = matmul_op(right.mT, left.mT).mT if by_columns else matmul_op(left, right)
+    return result if result.dim() == len(shape) == 2 else result.reshape(shape)
+
+
+def _broadcasts_joined_to_depth(
+    left: torch.Tensor, right: torch.Tensor, kept_shape: torch.Size
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Make the sum over broadcast dimensions a part of the product, so that it too is rounded once."""
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    rank, added = len(batch), len(batch) - len(kept_shape)
+    summed = [dim for dim in range(rank) if dim < added or kept_shape[dim - added] != batch[dim]]
+    if not summed:
+        return left, right
+    kept = [dim for dim in range(rank) if dim not in summed]
+    sizes = [batch[dim] for dim in kept]
+    depth = math.prod(batch[dim] for dim in summed) * left.shape[-1]
+
+    def stacked(matrices: torch.Tensor) -> torch.Tensor:
+        moved = matrices.expand(*batch, -1, -1).permute(*kept, *summed, rank, rank + 1)
+        return moved.reshape(*sizes, depth, matrices.shape[-1])
+
+    return stacked(left.mT).mT, stacked(right)
+
+
+def total(terms: Sequence[torch.Tensor | None]) -> torch.Tensor:
+    first, *others = (term for term in terms if term is not None)
+    return sum(others, first)
+
+
+class _Derivatives:
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        a, b = arguments
+        ctx.operands = describe_operands(a, b)
+        # Each is needed only for the other's derivative. A frozen layer should not keep its input alive.
+        return (
+            a if b.requires_grad or ctx.transformed else None,
+            b if a.requires_grad or ctx.transformed else None,
+        )
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        a, b = ctx.saved_tensors
+        return product_gradients(a, b, grad, needed, ctx.operands)
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (a, b), (da, db) = saved, tangents
+        return total([None if da is None else matmul_op(da, b), None if db is None else matmul_op(a, db)])
+
+
+def mapped_product(a: torch.Tensor, a_dim: int | None, b: torch.Tensor, b_dim: int | None) -> torch.Tensor:
+    """`a @ b` under `vmap`, with the mapped dimension first."""
+    a_rank, b_rank = a.dim() - (a_dim is not None), b.dim() - (b_dim is not None)
+    if a_rank == 0 or b_rank == 0:
+        raise RuntimeError(
+            f"both arguments to matmul need to be at least 1D, but they are {a_rank}D and {b_rank}D"
+        )
+
+    def aligned(x: torch.Tensor, dim: int | None, is_vector: bool, unit: int) -> torch.Tensor:
+        x = x if dim is None else x.movedim(dim, 0)
+        x = x.unsqueeze(unit) if is_vector else x
+        while dim is not None and x.dim() <= max(a_rank, b_rank):
+            x = x.unsqueeze(1)
+        return x
+
+    result = matmul_op(aligned(a, a_dim, a_rank == 1, -2), aligned(b, b_dim, b_rank == 1, -1))
+    result = result.squeeze(-2) if a_rank == 1 else result
+    return result.squeeze(-1) if b_rank == 1 else result
+
+
+def _vmap(
+    info: Any, dims: Sequence[int | None], a: torch.Tensor, b: torch.Tensor
+) -> tuple[torch.Tensor, int]:
+    return mapped_product(a, dims[0], b, dims[1]), 0
+
+
+matmul_op = define_operator(
+    "matmul(Tensor a, Tensor b) -> Tensor",
+    kernel=products.matmul,
+    fake=reference.matmul,
+    derivatives=_Derivatives(),
+    vmap=_vmap,
+)
+register_autocast(matmul_op)

@@ -1,0 +1,25 @@
+"""Tensors beside pages that cannot be touched, so that a kernel's stray access kills the test run."""
+
+import ctypes
+import mmap
+
+import torch
+
+from halfwise._backends.cpu.storage import extent
+
+_PROT_NONE = 0
+
+
+def guarded(tensor, side):
+    """A copy with the same strides, whose first (side "start") or last ("end") byte borders such a page."""
+    size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
+    usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, usable + 2 * mmap.PAGESIZE)
+    whole = torch.frombuffer(memory, dtype=torch.uint8)
+    libc = ctypes.CDLL(None)
+    for offset in (0, mmap.PAGESIZE + usable):
+        assert libc.mprotect(ctypes.c_void_p(whole.data_ptr() + offset), mmap.PAGESIZE, _PROT_NONE) == 0
+    first = mmap.PAGESIZE + (usable - size if side == "end" else 0)
+    flat = whole[first : first + size].view(tensor.dtype)
+    flat.copy_(tensor.as_strided(flat.shape, (1,)))
+    return flat.as_strided(tensor.shape, tensor.stride())
