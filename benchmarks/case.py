@@ -3,7 +3,17 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+import torch
+
+import halfwise as hw
+
 OURS = "halfwise"
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def enabled(run):
+    """`run` under `hw.enable()`."""
+    return hw.enable()(run)
 
 
 @dataclass
@@ -14,7 +24,7 @@ class Case:
     contenders: dict[str, Callable[[], object]]  # one of them is OURS
     flops: float = 0
     seconds: float = 0.3  # to spend on each contender
-    settle: float = 0  # see `interleaved`
+    warm_up: float = 0.0025  # see `interleaved`
 
 
 @dataclass
