@@ -110,6 +110,8 @@ def tables():
     stock = {"stock half": 0.9}
     for name, dtype in DTYPES.items():
         yield Table(f"Large products, {name}", large(dtype), {"fp32": 0.85, **stock}, {"fp32": 1.0})
-        yield Table(f"1 to 8 rows, weights larger than the caches, {name}", skinny(dtype), {"fp32": 1.8, **stock})
+        yield Table(
+            f"1 to 8 rows, weights larger than the caches, {name}", skinny(dtype), {"fp32": 1.8, **stock}
+        )
         yield Table(f"16 to 128 rows, {name}", medium(dtype), {"fp32": 1.15, **stock})
         yield Table(f"Awkward shapes under enable(), {name}", awkward(dtype), stock)

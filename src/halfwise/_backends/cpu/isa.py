@@ -31,14 +31,14 @@ class Isa:
 _X86_64_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-# A packed block of B (depth × block_columns floats) takes half of the smallest L2 cache in its family.
+# A packed block of B (depth × block_columns floats) takes at most half of its family's smallest L2.
 # fmt: off
 # 12 × 2 sums, 2 vectors of B and a broadcast of A take 27 of 32 registers.
 AVX512 = Isa("avx512", "x86-64-v4", _X86_64_V4, True,
-             lanes=16, tile_rows=12, tile_vectors=2, depth=384, block_columns=256, dot_accumulators=24)
+             lanes=16, tile_rows=12, tile_vectors=2, depth=384, block_columns=128, dot_accumulators=24)
 # 6 × 2 sums, 2 vectors of B and a broadcast of A take 15 of 16 registers.
 AVX2 = Isa("avx2", "x86-64-v3", _X86_64_V3, True,
-           lanes=8, tile_rows=6, tile_vectors=2, depth=384, block_columns=128, dot_accumulators=12)
+           lanes=8, tile_rows=6, tile_vectors=2, depth=256, block_columns=128, dot_accumulators=12)
 # 6 × 4 sums and 4 vectors of B leave 4 of 32 registers for values of A.
 NEON = Isa("neon", "generic", (), True,
            lanes=4, tile_rows=6, tile_vectors=4, depth=256, block_columns=128, dot_accumulators=16)

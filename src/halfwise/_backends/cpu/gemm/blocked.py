@@ -6,10 +6,10 @@ while every panel of A passes over it. Sums wait in float32 for the last block o
 """
 
 from ..isa import Isa
-from ..jit import F32, Pointer, Record, Value, constant, kernel, loop, minimum, select, switch, when
+from ..jit import F32, Pointer, Record, Value, constant, kernel, loop, maximum, minimum, select, switch, when
 from .arguments import Call, Geometry, Order, Partition, Task, Variant, rectangles
 from .epilogue import finish
-from .pack import RUN, pack_across, pack_runs, pack_transposing
+from .pack import RUN, pack_across, pack_runs, pack_transposing, padded
 from .tile import multiply_tiles
 
 
@@ -27,6 +27,7 @@ def blocked(job: Record, number: Value, scratch: Pointer, isa: Isa, variant: Var
     all_sums = packed_a + job.block_depth * job.task_rows
     # Tiles come in three heights, so that a last, short strip wastes little.
     height_step = -(-isa.tile_rows // 3)
+    heights = range(height_step, isa.tile_rows + 1, height_step)
 
     for task in rectangles(job, number):
         for k in loop(0, job.depth, job.block_depth):
@@ -34,28 +35,37 @@ def blocked(job: Record, number: Value, scratch: Pointer, isa: Isa, variant: Var
             _pack_a(job, task, k, depth, packed_a, variant, isa)
             for column in loop(0, task.columns, isa.block_columns):
                 columns = minimum(task.columns - column, isa.block_columns)
-                _pack_b(
-                    job,
-                    task.b + (k * job.b_depth + column * job.b_column),
-                    columns,
-                    depth,
-                    packed_b,
-                    variant,
-                    isa,
-                )
+                source = task.b + (k * job.b_depth + column * job.b_column)
+                _pack_b(job, source, columns, depth, packed_b, variant, isa)
+                upcoming = _next_block(job, task, k, column, variant, isa)
+                panels = (columns + (isa.tile_columns - 1)) // isa.tile_columns
                 for row in loop(0, task.rows, isa.tile_rows):
                     rows = minimum(task.rows - row, isa.tile_rows)
                     strip = column * job.task_rows + row * isa.block_columns
                     sums = all_sums + select(job.depth > job.block_depth, strip, 0)
-                    a_panel = packed_a + row * ((depth + (RUN - 1)) & -RUN)
-                    heights = range(height_step, isa.tile_rows + 1, height_step)
+                    operands = (packed_a + row * padded(depth), packed_b, columns, depth, sums, k > 0)
+                    later_tiles = (task.rows - row - 1) // isa.tile_rows * panels
                     for height in switch((rows + (height_step - 1)) // height_step * height_step, heights):
-                        multiply_tiles(
-                            a_panel, packed_b, columns, depth, sums, k > 0, height, variant.a_order, isa
-                        )
+                        multiply_tiles(*operands, *upcoming, later_tiles, height, variant.a_order, isa)
                     with when(k + depth == job.depth):
                         stride = constant(isa.block_columns)
                         finish(job, task, (row, column), (rows, columns), sums, stride, variant, isa)
+
+
+def _next_block(
+    job: Record, task: Task, k: Value, column: Value, variant: Variant, isa: Isa
+) -> tuple[Pointer, Value, Value, Value]:
+    """The block of B after the one at (k, column), as rows in memory: first, stride, length and count."""
+    wraps = column + isa.block_columns >= task.columns
+    k, column = select(wraps, k + job.block_depth, k), select(wraps, 0, column + isa.block_columns)
+    first = task.b + (k * job.b_depth + column * job.b_column)
+    depth, columns = (
+        minimum(job.depth - k, job.block_depth),
+        minimum(task.columns - column, isa.block_columns),
+    )
+    if variant.b_order is Order.ALONG_DEPTH:
+        return first, job.b_column, maximum(depth, 1), select(depth > 0, columns, 0)
+    return first, job.b_depth, columns, depth if variant.b_order is Order.ACROSS_DEPTH else constant(0)
 
 
 def _pack_a(

@@ -11,12 +11,12 @@ from .. import isa
 from ..jit import Kernel, Schedule
 from ..storage import address, extent
 from . import route
-from .arguments import Order, Variant
+from .arguments import Geometry, Order, Variant
 from .blocked import blocked
 from .partition import cut
 from .route import Route
 from .shapes import Form, Layout, describe
-from .skinny import dots, scaled_rows
+from .skinny import dot_tile, dots, scaled_rows
 
 _CPU = torch.device("cpu")
 
@@ -63,7 +63,7 @@ def product(
     a_at, b_at = address(a, a_bytes), address(b, b_bytes)
     addend_at = 0 if addend is None or beta == 0 else address(addend, addend_bytes)
     if out is None:
-        out = torch.empty(shape, dtype=dtype, device=_CPU)
+        out = torch.empty(size=shape, dtype=dtype, device=_CPU)
         out_at = out.data_ptr()
     else:
         out_at = address(out, out_bytes)
@@ -101,13 +101,18 @@ def _plan(
     chosen = route.choose(geometry, native=onednn and route.has_native_product(dtype))
     if chosen is Route.PYTORCH:
         return None
-    variant = Variant(dtype, route.a_order(geometry), route.b_order(geometry))
-    if chosen is Route.BLOCKED:
-        kernel = blocked(target, variant)
-    else:
-        if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike
-            variant = variant._replace(a_order=Order.STRIDED)
-        kernel = (dots if chosen is Route.DOTS else scaled_rows)(target, variant, geometry.rows)
+    kernel = _kernel(chosen, geometry, dtype, target)
     partition, schedule = cut(geometry, chosen, threads, target)
     extents = tuple(0 if layout is None else 2 * extent(layout.shape, layout.strides) for layout in layouts)
     return _Plan(kernel, schedule, (*geometry, *partition), transposed, shape, extents)
+
+
+def _kernel(chosen: Route, g: Geometry, dtype: torch.dtype, target: isa.Isa) -> Kernel:
+    variant = Variant(dtype, route.a_order(g), route.b_order(g))
+    if chosen is Route.BLOCKED:
+        return blocked(target, variant)
+    if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike
+        variant = variant._replace(a_order=Order.STRIDED)
+    if chosen is Route.DOTS:
+        return dots(target, variant, g.rows, *dot_tile(g.rows, g.columns, target))
+    return scaled_rows(target, variant, g.rows)

@@ -7,7 +7,20 @@ A block is `lines` rows of A or columns of B, each `depth` long. A panel holds `
 import torch
 
 from ..isa import Isa
-from ..jit import I16, Pointer, Value, either, loop, minimum, shuffle, subroutine, when, widen
+from ..jit import (
+    F32,
+    Pointer,
+    Value,
+    constant,
+    either,
+    loop,
+    minimum,
+    select,
+    shuffle,
+    subroutine,
+    when,
+    widen,
+)
 
 # Steps along K that are packed, and multiplied, in one turn of a loop: 16 bytes of halves.
 RUN = 8
@@ -42,14 +55,19 @@ def pack_runs(
             line = source + minimum(first + offset, lines - 1) * line_stride
             target = panels + (first * padded(depth, run) + offset * run)
             if not contiguous:
-                for k in loop(0, padded(depth, run)):
-                    slot = target + ((k & -run) * width + (k & run - 1))
-                    for inside in either(k < depth):
-                        slot.store(widen(line[k * depth_stride] if inside else k.like(0).to(I16), dtype, isa))
+                for k in loop(0, whole, run):
+                    halves = (line + k * depth_stride).load_strided(depth_stride, run, constant(run))
+                    (target + k * width).store(widen(halves, dtype, isa))
+                with when(whole < depth):
+                    (target + whole * width).store(constant(0.0, F32, run))
+                    for k in loop(whole, depth):
+                        target[whole * width + k - whole] = widen(line[k * depth_stride], dtype, isa)
                 continue
+            # A later line or else this line's next block: prefetching an unmapped page is slow.
+            ahead = select(first + offset + 4 < lines, line_stride * 4, depth)
             whole_lines = depth & -HALVES_PER_LINE
             for k in loop(0, whole_lines, HALVES_PER_LINE):
-                (line + (line_stride * 4 + k)).prefetch()
+                (line + (ahead + k)).prefetch()
                 for step in range(0, HALVES_PER_LINE, run):
                     (target + (k + step) * width).store(widen((line + k + step).load(run), dtype, isa))
             for k in loop(whole_lines, whole, run):
@@ -102,33 +120,35 @@ def pack_transposing(
     dtype: torch.dtype,
     isa: Isa,
 ) -> None:
-    """Panels as [K][width], from lines that are contiguous along K. Halves are transposed before widening."""
-    whole = depth & -RUN
-    # Eight lines to each 128-bit part of a register. More than two parts would run out of address registers.
-    group = min(width, 2 * isa.lanes, 16)
+    """Panels as [K][width], from lines that are contiguous along K. Halves are transposed first."""
+    whole_lines, whole = depth & -HALVES_PER_LINE, depth & -RUN
+
+    def transpose(first: Value, k: Value, steps: int) -> None:
+        # Eight lines at a time, each for a whole cache line: a stride of 2ⁿ puts all of them in one set.
+        span = min(steps, 2 * isa.lanes)
+        for offset in loop(0, width, RUN):
+            starts = [source + (minimum(first + offset + i, lines - 1) * line_stride + k) for i in range(RUN)]
+            target = panels + (first * padded(depth) + k * width + offset)
+            for start in starts:
+                (start + 2 * HALVES_PER_LINE).prefetch()
+            for step in range(0, steps, span):
+                for i, halves in enumerate(_transpose([(start + step).load(span) for start in starts])):
+                    for part in range(0, span, RUN):
+                        (target + (step + part + i) * width).store(widen(halves.part(part, RUN), dtype, isa))
+
     for first in loop(0, lines, width):
-        panel = panels + first * padded(depth)
-        for offset in loop(0, width, group):
-            starts = [
-                source + minimum(first + offset + line, lines - 1) * line_stride for line in range(group)
-            ]
-            for k in loop(0, whole, RUN):
-                # Four turns cross one cache line, and between them fetch it for each line of the next group.
-                ahead = source + ((first + offset + group + ((k >> 3) & 3) * (group // 4)) * line_stride + k)
-                for line in range(group // 4):
-                    (ahead + line_stride * line).prefetch(level=2)
-                runs = [(start + k).load(RUN) for start in starts]
-                for step, halves in enumerate(_transpose(runs)):
-                    (panel + ((k + step) * width + offset)).store(widen(halves, dtype, isa))
+        for k in loop(0, whole_lines, HALVES_PER_LINE):
+            transpose(first, k, HALVES_PER_LINE)
+        for k in loop(whole_lines, whole, RUN):
+            transpose(first, k, RUN)
         for k in loop(whole, depth):
             halves = (source + (first * line_stride + k)).load_strided(line_stride, width, lines - first)
-            (panel + k * width).store(widen(halves, dtype, isa))
+            (panels + (first * padded(depth) + k * width)).store(widen(halves, dtype, isa))
 
 
-def _transpose(runs: list[Value]) -> list[Value]:
-    """8 or 16 vectors of 8 halves as 8 vectors, by three rounds of interleaving within 128-bit parts."""
-    lanes = len(runs)
-    rows = runs if lanes == RUN else [shuffle(runs[i], range(lanes), runs[i + RUN]) for i in range(RUN)]
+def _transpose(rows: list[Value]) -> list[Value]:
+    """Transpose each 8 × 8 square in eight vectors of halves, by three rounds of interleaving."""
+    lanes = rows[0].lanes or RUN
     for _ in range(3):
         rows = [
             shuffle(rows[i], _interleaving(lanes, half), rows[i + 4]) for i in range(4) for half in (0, 4)

@@ -4,7 +4,7 @@ from ..isa import Isa
 from ..jit import Schedule
 from . import blocked, skinny
 from .arguments import Geometry, Partition
-from .pack import HALVES_PER_LINE, RUN
+from .pack import HALVES_PER_LINE
 from .route import Route
 
 # Waking a thread takes a few microseconds, about the time of this many multiply-adds.
@@ -36,9 +36,9 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
     workers = max(1, min(threads, g.batches * work // _WORK_PER_THREAD))
     if route is Route.BLOCKED:
         rows, columns = _blocked_rectangle(g, workers, isa)
-        depth = _even_block(g.depth, isa.depth, RUN)
+        depth = _even_block(g.depth, isa.depth, HALVES_PER_LINE)
     else:
-        rows, columns = g.rows, _skinny_columns(g, route, workers)
+        rows, columns = g.rows, _skinny_columns(g, route, workers, isa)
         depth = _even_block(g.depth, max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE)
     # Small matrices go several to a task, since taking a task costs a trip between cores.
     batches = max(1, min(_WORK_PER_THREAD // work, g.batches // workers))
@@ -68,8 +68,10 @@ def _blocked_rectangle(g: Geometry, workers: int, isa: Isa) -> tuple[int, int]:
     return min(candidates)[1:]
 
 
-def _skinny_columns(g: Geometry, route: Route, workers: int) -> int:
-    # `scaled_rows` passes over its sums for every few rows of B, so they stay in the L1 cache.
-    limit = max(_L1_FLOATS // g.rows, 1024) if route is Route.SCALED_ROWS else _MAX_TASK_SIDE
-    per_matrix = _ceil_div(workers, g.batches)
-    return _share(g.columns, _share(_ceil_div(g.columns, limit), 1, per_matrix), 16)
+def _skinny_columns(g: Geometry, route: Route, workers: int, isa: Isa) -> int:
+    if route is Route.DOTS:
+        limit, multiple = _MAX_TASK_SIDE, skinny.dot_tile(g.rows, g.columns, isa)[1]
+    else:  # it passes over its sums for every few rows of B, so they stay in the L1 cache
+        limit, multiple = max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE
+    tasks = _share(_ceil_div(g.columns, limit), 1, _ceil_div(workers, g.batches))
+    return _share(g.columns, tasks, multiple)

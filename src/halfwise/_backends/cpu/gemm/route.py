@@ -47,15 +47,27 @@ def _order(depth: int, depth_stride: int, lines: int, line_stride: int) -> Order
 
 def should_transpose(g: Geometry) -> bool:
     """Whether to compute outᵀ = Bᵀ Aᵀ: to make the few lines rows, or else to write along memory."""
-    if min(g.rows, g.columns) <= MAX_ROWS and max(g.rows, g.columns) > 2 * MAX_ROWS:
-        return g.columns < g.rows
-    return g.columns == 1 or (g.out_row == 1 and g.out_column != 1 and g.rows > 1)
+    if min(g.rows, g.columns) > MAX_ROWS:
+        return g.out_row == 1 and g.out_column != 1
+    if max(g.rows, g.columns) <= MAX_ROWS and (a_order(g) is Order.ALONG_DEPTH) != (
+        b_order(g) is Order.ALONG_DEPTH
+    ):
+        return a_order(g) is Order.ALONG_DEPTH  # so few columns fill no vector, but K does
+    return g.columns < g.rows
 
 
 def choose(g: Geometry, native: bool) -> Route:
     """`native` says that PyTorch would use half instructions. `g` is already transposed if it should be."""
     route = _own_route(g)
-    if native and (route is Route.BLOCKED or g.rows > 4):
+    # Half instructions win unless the time is that of reading B: up to four rows, on a matrix of some size.
+    if native and (route is Route.BLOCKED or g.rows > 4 or min(g.depth, g.columns) < 128):
+        return Route.PYTORCH
+    # Many tiny matrices: PyTorch's scalar loop has finished one before a vector kernel has set up.
+    if g.batches >= 256 and g.rows * g.columns * g.depth < 100:
+        return Route.PYTORCH
+    # A few long dot products: each value is used too little to repay widening it first.
+    along_depth = a_order(g) is b_order(g) is Order.ALONG_DEPTH
+    if along_depth and g.batches == 1 and g.rows * g.columns <= 16 and g.depth >= 1 << 14:
         return Route.PYTORCH
     return route
 

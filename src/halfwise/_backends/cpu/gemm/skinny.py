@@ -19,6 +19,7 @@ from ..jit import (
     load_floats,
     loop,
     minimum,
+    select,
     subroutine,
     when,
 )
@@ -28,7 +29,7 @@ from .pack import HALVES_PER_LINE, pack_runs
 
 MAX_ROWS = 8
 
-# After each row of sums: room for a last, partial tile, and an odd number of cache lines to spread the sets.
+# After each row of sums: room for a last, partial tile or vector. It also spreads rows over cache sets.
 _SUMS_PADDING = 48
 
 
@@ -42,7 +43,7 @@ def _blocks(
 ) -> Iterator[tuple[Task, Pointer, Value, Pointer, Pointer, Value]]:
     """The loops that both kernels share. Their body adds one block of K to the sums."""
     widened = scratch.to(F32)
-    sums, sums_stride = widened + job.block_depth * rows, job.task_columns + _SUMS_PADDING
+    sums, sums_stride = widened + job.block_depth * rows, (job.task_columns & -16) + _SUMS_PADDING
     contiguous = variant.a_order is Order.ALONG_DEPTH
     for task in rectangles(job, number):
         for index in loop(0, sums_stride * rows, isa.lanes):
@@ -57,20 +58,30 @@ def _blocks(
         )
 
 
-def dot_tile(rows: int, isa: Isa) -> tuple[int, int]:
-    """Rows and columns of the register tile. Three columns at least, so that a load of A feeds three FMAs."""
+def dot_tile(rows: int, columns: int, isa: Isa) -> tuple[int, int]:
+    """Rows and columns of the register tile. It has room for three columns, to share each load of A."""
     passes = -(-rows // (isa.dot_accumulators // 3))
     height = -(-rows // passes)
-    return height, min(isa.dot_accumulators // height, 4)
+    return height, min(isa.dot_accumulators // height, 4, columns)
 
 
 @kernel(Call, Geometry, Partition)
-def dots(job: Record, number: Value, scratch: Pointer, isa: Isa, variant: Variant, rows: int) -> None:
-    height, width = dot_tile(rows, isa)
+def dots(
+    job: Record,
+    number: Value,
+    scratch: Pointer,
+    isa: Isa,
+    variant: Variant,
+    rows: int,
+    height: int,
+    width: int,
+) -> None:
     for task, b, depth, a, sums, sums_stride in _blocks(job, number, scratch, rows, isa.lanes, variant, isa):
         for column in loop(0, task.columns, width):
+            # From this tile's lines to the next one's, which after the last are the first of the next block.
+            ahead = select(column + width < task.columns, job.b_column * width, depth - column * job.b_column)
+            lines = (b + column * job.b_column, job.b_column, ahead, task.columns - column, depth)
             for row in range(0, rows, height):
-                lines = (b + column * job.b_column, job.b_column, task.columns - column, depth)
                 corner = sums + (sums_stride * row + column)
                 tile = (rows, min(height, rows - row), width)
                 _add_dots(a + row * isa.lanes, *lines, corner, sums_stride, *tile, row == 0, variant, isa)
@@ -81,6 +92,7 @@ def _add_dots(
     a: Pointer,
     b: Pointer,
     b_stride: Value,
+    ahead: Value,
     columns: Value,
     depth: Value,
     sums: Pointer,
@@ -107,7 +119,7 @@ def _add_dots(
     for k in loop(0, whole_lines, HALVES_PER_LINE):
         if prefetch:
             for line in lines:
-                (line + (b_stride * width + k)).prefetch()
+                (line + (ahead + k)).prefetch()
         for offset in range(0, HALVES_PER_LINE, lanes):
             step(k + offset)
     for k in loop(whole_lines, whole, lanes):

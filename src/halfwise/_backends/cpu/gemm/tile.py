@@ -1,9 +1,13 @@
 """The register tile of the blocked product, where nearly all of its time goes."""
 
 from ..isa import Isa
-from ..jit import F32, Pointer, Value, Variable, constant, either, fma, loop, subroutine
+from ..jit import F32, Pointer, Value, Variable, constant, either, fma, loop, select, subroutine
 from .arguments import Order
-from .pack import RUN
+from .pack import HALVES_PER_LINE, RUN, padded
+
+_FLOATS_PER_LINE = 16
+# Halves of the next block that one turn of the inner loop prefetches.
+_SLICE = 2 * HALVES_PER_LINE
 
 
 @subroutine
@@ -14,14 +18,24 @@ def multiply_tiles(
     depth: Value,
     sums: Pointer,
     accumulate: Value,
+    upcoming: Pointer,
+    upcoming_stride: Value,
+    upcoming_length: Value,
+    upcoming_rows: Value,
+    later_tiles: Value,
     rows: int,
     a_order: Order,
     isa: Isa,
 ) -> None:
-    """`rows` rows of one panel of A times every panel of a block of B, stored in or added to `sums`."""
+    """`rows` rows of one panel of A times every panel of a block of B, stored in or added to `sums`.
+
+    The block's last tiles also prefetch the `upcoming` block of B, each a slice of some of its rows in
+    memory. With few rows of A, waiting for B would otherwise take as long as multiplying by it.
+    """
     whole = depth & -RUN
     a_row, a_step = (RUN, 1) if a_order is Order.ALONG_DEPTH else (1, isa.tile_rows)
     vectors = range(0, isa.tile_columns, isa.lanes)
+    slices = (upcoming_length + (_SLICE - 1)) // _SLICE
 
     def step(tile: list[list[Variable]], a: Pointer, b: Pointer) -> None:
         b_vectors = [(b + offset).load(isa.lanes) for offset in vectors]
@@ -31,19 +45,25 @@ def multiply_tiles(
                 total.value = fma(a_value, b_vector, total.value)
 
     for column in loop(0, columns, isa.tile_columns):
-        b_panel = b_panels + column * ((depth + (RUN - 1)) & -RUN)
+        b_panel = b_panels + column * padded(depth)
         tile = [[Variable(constant(0.0, F32, isa.lanes)) for _ in vectors] for _ in range(rows)]
         for row in range(rows):
-            for offset in range(0, isa.tile_columns, 16):
+            for offset in range(0, isa.tile_columns, _FLOATS_PER_LINE):
                 (sums + (column + row * isa.block_columns + offset)).prefetch()
-        for k in loop(0, whole, RUN):
-            a, b = a_panel + k * isa.tile_rows, b_panel + k * isa.tile_columns
+        share = later_tiles + column // isa.tile_columns
+        first_row = share // slices * (depth // RUN)
+        # A tile with nothing to fetch asks for one line again and again, which is cheaper than a branch.
+        stride = select(first_row < upcoming_rows, upcoming_stride, 0)
+        fetched = upcoming + (first_row * stride + share % slices * _SLICE)
+        for turn in loop(0, depth // RUN):
+            a, b = a_panel + turn * (RUN * isa.tile_rows), b_panel + turn * (RUN * isa.tile_columns)
+            for offset in range(0, _SLICE, HALVES_PER_LINE):
+                (fetched + (turn * stride + offset)).prefetch(level=2)
             for i in range(RUN):
                 step(tile, a + i * a_step, b + i * isa.tile_columns)
         for k in loop(whole, depth):
-            step(
-                tile, a_panel + (whole * isa.tile_rows + (k - whole) * a_step), b_panel + k * isa.tile_columns
-            )
+            a = a_panel + (whole * isa.tile_rows + (k - whole) * a_step)
+            step(tile, a, b_panel + k * isa.tile_columns)
         for adding in either(accumulate):
             for row, totals in enumerate(tile):
                 for offset, total in zip(vectors, totals, strict=True):
