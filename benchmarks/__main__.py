@@ -20,7 +20,7 @@ def measure(suite, pattern):
             continue
         print(f"\n{table.title}", flush=True)
         for case in table.cases:
-            seconds = interleaved(case.contenders, case.seconds, case.warm_up)
+            seconds = case.measured or interleaved(case.contenders, case.seconds, case.warm_up)
             rounded = {name: float(f"{value:.4g}") for name, value in seconds.items()}
             rows.append({"name": case.name, "flops": case.flops, "seconds": rounded})
             print(report.progress_line(rows[-1], table.targets), flush=True)

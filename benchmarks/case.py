@@ -25,6 +25,7 @@ class Case:
     flops: float = 0
     seconds: float = 0.3  # to spend on each contender
     warm_up: float = 0.0025  # see `interleaved`
+    measured: dict[str, float] | None = None  # seconds that the suite took itself, in place of contenders
 
 
 @dataclass

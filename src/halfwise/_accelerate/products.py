@@ -52,9 +52,11 @@ def _in_place(
     return _added(form, addend, a, b, out=addend, **scales)
 
 
-SERVED = {"mm": "addmm", "bmm": "baddbmm", "mv": "addmv"}
-
-for _form, (_plain, _adding) in zip((Form.MM, Form.BMM, Form.MV), SERVED.items(), strict=True):
+for _form, _plain, _adding in (
+    (Form.MM, "mm", "addmm"),
+    (Form.BMM, "bmm", "baddbmm"),
+    (Form.MV, "mv", "addmv"),
+):
     take_over(getattr(torch.ops.aten, _plain).default, functools.partial(product, _form))
     take_over(getattr(torch.ops.aten, _plain).out, functools.partial(_into, _form))
     take_over(getattr(torch.ops.aten, _adding).default, functools.partial(_added, _form))

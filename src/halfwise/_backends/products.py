@@ -26,7 +26,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     dense_cpu = is_dense_cpu(x) and is_dense_cpu(weight) and (bias is None or is_dense_cpu(bias))
-    if dense_cpu and x.dtype in HALF_DTYPES:
+    if dense_cpu and x.dtype in HALF_DTYPES and weight.dim() <= 2:
         result = product(Form.LINEAR if weight.dim() == 2 else Form.MATMUL, _as_one_matrix(x), weight, bias)
         if result is not None:
             return result

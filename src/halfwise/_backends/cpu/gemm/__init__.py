@@ -1,6 +1,7 @@
 """Half-precision matrix products: float32 sums over the whole of K, rounded once."""
 
-from .launch import product
+from .launch import product, route_of
+from .route import Route, has_native_product
 from .shapes import Form
 
-__all__ = ["Form", "product"]
+__all__ = ["Form", "Route", "has_native_product", "product", "route_of"]

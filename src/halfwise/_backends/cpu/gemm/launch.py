@@ -79,6 +79,13 @@ def product(
     return out
 
 
+def route_of(a: torch.Tensor, b: torch.Tensor) -> Route:
+    """Who would compute `a @ b`. The tensors may be on the meta device."""
+    first, second = (Layout(x.dtype, tuple(x.shape), x.stride()) for x in (a, b))
+    described = describe(Form.MATMUL, first, second, None, None)
+    return route.choose(described[1], a.dtype, is_onednn_enabled())[0] if described else Route.PYTORCH
+
+
 def _same_layout(first: Any, second: torch.Tensor) -> bool:
     return first.shape == second.shape and first.stride() == second.stride()
 
@@ -92,15 +99,14 @@ def _plan(
     if described is None:
         return None
     shape, geometry = described
-    transposed = route.should_transpose(geometry)
+    dtype = a[0]
+    chosen, transposed = route.choose(geometry, dtype, onednn)
+    if chosen is Route.PYTORCH:
+        return None
     if transposed:
         geometry = geometry.transposed()
     if geometry.columns == 1:
         geometry = geometry._replace(out_column=1, addend_column=1)
-    dtype = a[0]
-    chosen = route.choose(geometry, native=onednn and route.has_native_product(dtype))
-    if chosen is Route.PYTORCH:
-        return None
     kernel = _kernel(chosen, geometry, dtype, target)
     partition, schedule = cut(geometry, chosen, threads, target)
     extents = tuple(0 if layout is None else 2 * extent(layout.shape, layout.strides) for layout in layouts)

@@ -14,8 +14,8 @@ from .skinny import MAX_ROWS
 class Route(enum.Enum):
     PYTORCH = "PyTorch"
     BLOCKED = "halfwise, blocked"
-    DOTS = "halfwise, skinny (dot products)"
-    SCALED_ROWS = "halfwise, skinny (scaled rows)"
+    DOTS = "halfwise, dots"
+    SCALED_ROWS = "halfwise, scaled rows"
 
 
 @functools.cache
@@ -45,7 +45,7 @@ def _order(depth: int, depth_stride: int, lines: int, line_stride: int) -> Order
     return Order.ALONG_DEPTH if depth == 1 else Order.STRIDED
 
 
-def should_transpose(g: Geometry) -> bool:
+def _should_transpose(g: Geometry) -> bool:
     """Whether to compute outᵀ = Bᵀ Aᵀ: to make the few lines rows, or else to write along memory."""
     if min(g.rows, g.columns) > MAX_ROWS:
         return g.out_row == 1 and g.out_column != 1
@@ -56,8 +56,13 @@ def should_transpose(g: Geometry) -> bool:
     return g.columns < g.rows
 
 
-def choose(g: Geometry, native: bool) -> Route:
-    """`native` says that PyTorch would use half instructions. `g` is already transposed if it should be."""
+def choose(g: Geometry, dtype: torch.dtype, onednn: bool) -> tuple[Route, bool]:
+    """The route, and whether it computes the transposed product. `onednn` is PyTorch's flag."""
+    transposed = _should_transpose(g)
+    return _route(g.transposed() if transposed else g, onednn and has_native_product(dtype)), transposed
+
+
+def _route(g: Geometry, native: bool) -> Route:
     route = _own_route(g)
     # Half instructions win unless the time is that of reading B: up to four rows, on a matrix of some size.
     if native and (route is Route.BLOCKED or g.rows > 4 or min(g.depth, g.columns) < 128):

@@ -59,10 +59,10 @@ def _blocks(
 
 
 def dot_tile(rows: int, columns: int, isa: Isa) -> tuple[int, int]:
-    """Rows and columns of the register tile. It has room for three columns, to share each load of A."""
+    """Rows and columns of the register tile. Three columns share each load of A; four hide FMA latency."""
     passes = -(-rows // (isa.dot_accumulators // 3))
     height = -(-rows // passes)
-    return height, min(isa.dot_accumulators // height, 4, columns)
+    return height, min(4 if height <= 2 else 3, columns)
 
 
 @kernel(Call, Geometry, Partition)

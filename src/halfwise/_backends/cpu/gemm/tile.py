@@ -1,7 +1,19 @@
 """The register tile of the blocked product, where nearly all of its time goes."""
 
 from ..isa import Isa
-from ..jit import F32, Pointer, Value, Variable, constant, either, fma, loop, select, subroutine
+from ..jit import (
+    F32,
+    Pointer,
+    Value,
+    Variable,
+    constant,
+    either,
+    fma,
+    keep_loads_apart,
+    loop,
+    select,
+    subroutine,
+)
 from .arguments import Order
 from .pack import HALVES_PER_LINE, RUN, padded
 
@@ -38,6 +50,7 @@ def multiply_tiles(
     slices = (upcoming_length + (_SLICE - 1)) // _SLICE
 
     def step(tile: list[list[Variable]], a: Pointer, b: Pointer) -> None:
+        keep_loads_apart()
         b_vectors = [(b + offset).load(isa.lanes) for offset in vectors]
         for row, totals in enumerate(tile):
             a_value = a[row * a_row].splat(isa.lanes)

@@ -8,7 +8,7 @@ is generated, which is how one definition unrolls to any register tile and vecto
 from .control import Record, Variable, either, loop, repeat_while, subroutine, switch, when
 from .convert import load_floats, narrow, store_floats, widen
 from .kernel import Kernel, Schedule, kernel
-from .memory import Pointer, stack_array
+from .memory import Pointer, keep_loads_apart, stack_array
 from .values import (
     F32,
     F64,
@@ -44,6 +44,7 @@ __all__ = [
     "either",
     "fma",
     "intrinsic",
+    "keep_loads_apart",
     "kernel",
     "load_floats",
     "loop",

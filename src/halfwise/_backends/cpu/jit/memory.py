@@ -81,6 +81,11 @@ def _first(count: Value, lanes: int) -> ir.Value:
     return (lane_numbers(lanes) < minimum(count, lanes).to(I32)).llvm
 
 
+def keep_loads_apart() -> None:
+    """Emits no instruction, but LLVM moves no load across it. Loads made early can cost registers."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 def stack_array(element: ir.Type, length: int) -> Pointer:
     with builder().goto_entry_block():
         slot = builder().alloca(element, size=length)

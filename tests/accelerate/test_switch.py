@@ -1,0 +1,108 @@
+import threading
+
+import pytest
+import torch
+
+import halfwise as hw
+from halfwise._accelerate import switch
+from tests.fresh import run_python
+from tests.oracle import assert_product, operands
+
+
+def test_calls_and_nested_blocks():
+    assert not hw.is_enabled()
+    with hw.enable():
+        with hw.disable():
+            assert not hw.is_enabled()
+            hw.enable()
+            assert hw.is_enabled()
+            hw.disable()
+        assert hw.is_enabled()
+        with hw.enable():
+            pass
+        assert hw.is_enabled()
+    assert not hw.is_enabled()
+    hw.enable()
+    with pytest.raises(KeyError), hw.disable():
+        raise KeyError
+    assert hw.is_enabled()
+
+
+def test_a_block_can_be_used_again_and_as_a_decorator():
+    block = hw.enable()
+    for _ in range(2):
+        with block:
+            assert hw.is_enabled()
+        assert not hw.is_enabled()
+    decorated = hw.enable()(hw.is_enabled)
+    assert (hw.is_enabled(), decorated(), hw.is_enabled()) == (False, True, False)
+
+
+def test_blocks_that_overlap_in_two_threads_both_end():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def other():
+        with hw.enable():
+            entered.set()
+            may_leave.wait()
+
+    thread = threading.Thread(target=other)
+    with hw.enable():
+        thread.start()
+        entered.wait()
+    enabled_for_the_other = hw.is_enabled()
+    may_leave.set()
+    thread.join()
+    assert (enabled_for_the_other, hw.is_enabled()) == (True, False)
+
+
+def test_plain_calls_do_not_pile_up():
+    before = len(switch._requests)
+    for _ in range(1000):
+        hw.enable()
+        hw.disable()
+    assert len(switch._requests) <= before + 2
+
+
+@pytest.mark.usefixtures("own_kernels")
+def test_switching_while_threads_compute():
+    pairs = [operands(20 + 30 * i, 50, 60, torch.bfloat16) for i in range(3)]
+    results = [[] for _ in pairs]
+
+    def compute(a, b, found):
+        found.extend(a @ b for _ in range(100))
+
+    threads = [
+        threading.Thread(target=compute, args=(*pair, found))
+        for pair, found in zip(pairs, results, strict=True)
+    ]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        hw.enable()
+        hw.disable()
+    for (a, b), found in zip(pairs, results, strict=True):
+        assert_product(torch.stack(found), a.expand(100, -1, -1), b)
+
+
+def test_import_changes_nothing_enable_is_silent_and_disable_restores_stock():
+    finished = run_python(
+        """
+        import torch
+        torch.backends.mkldnn.enabled = False
+        a, b = torch.randn(2, 200, 200).half()
+
+        def state():
+            table = torch._C._dispatch_dump("aten::mm")
+            return table, torch.get_num_threads(), torch.get_rng_state().tolist()
+
+        before, stock = state(), a @ b
+        import halfwise as hw
+        assert state() == before
+        hw.enable()
+        assert not torch.equal(a @ b, stock)
+        hw.disable()
+        assert torch.equal(a @ b, stock) and state()[1:] == before[1:]
+        """
+    )
+    assert (finished.stdout, finished.stderr) == ("", "")

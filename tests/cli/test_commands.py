@@ -1,0 +1,68 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from halfwise._backends.cpu import isa
+from halfwise._cli import bench, main
+from halfwise._cli.samples import Sample
+from tests.fresh import run
+
+PROGRAM = """
+import sys, halfwise, neighbour
+print(__name__, halfwise.is_enabled(), sys.argv[1:])
+sys.exit(3)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "neighbour.py").touch()
+    return tmp_path
+
+
+def test_run_a_script(folder):
+    finished = run("-m", "halfwise", "run", folder / "program.py", "--", "-m", "--help", expect=3)
+    assert (finished.stdout, finished.stderr) == ("__main__ True ['--', '-m', '--help']\n", "")
+
+
+def test_run_a_module_through_the_installed_command(folder):
+    command = [Path(sys.executable).with_name("halfwise"), "run", "-m", "program", "-h"]
+    finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert (finished.returncode, finished.stdout) == (3, "__main__ True ['-h']\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "required: command"),
+        (["walk"], "invalid choice"),
+        (["run"], "required: SCRIPT"),
+        (["run", "absent.py"], "no such file: absent.py"),
+        (["run", "-m", "absent.child"], "no module named 'absent.child'"),
+        (["bench", "--dtype", "int8"], "invalid choice"),
+    ],
+)
+def test_a_wrong_call(arguments, message, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("own_kernels")
+def test_info(capsys):
+    main(["info"])
+    shown = capsys.readouterr().out
+    for expected in (isa.current().name, "halfwise, blocked", "halfwise, dots", "halfwise, scaled rows"):
+        assert expected in shown
+
+
+def test_bench(capsys, monkeypatch):
+    monkeypatch.setattr(bench, "SAMPLES", [Sample("small", 20, 30, 40, True)])
+    main(["bench", "--dtype", "float16"])
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if "small 20×30×40" in line)
+    assert row.count("×") == 4

@@ -1,0 +1,92 @@
+"""Compiling once, and surviving whatever happens to the files."""
+
+import dataclasses
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from halfwise._backends.cpu import isa as isas
+from halfwise._backends.cpu.jit import I64, Pointer, Schedule, cache, compiler, kernel, threads
+from tests.fresh import run_python
+
+
+class Arguments(NamedTuple):
+    target: int
+
+
+def write_multiples(job, task, scratch, isa, factor):
+    Pointer(job.target, I64)[task] = task * factor
+
+
+def multiples(factor, isa=isas.BASELINE):
+    """Each call defines the kernel anew, as a new process would."""
+    result = torch.zeros(50, dtype=torch.int64)
+    kernel(Arguments)(write_multiples)(isa, factor).launch(Schedule(50, 3), Arguments(result.data_ptr()))
+    assert result.tolist() == [factor * i for i in range(50)]
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    monkeypatch.setenv("HALFWISE_CACHE_DIR", str(tmp_path))
+    seen, compile_module = [], compiler.compile_module
+    monkeypatch.setattr(compiler, "compile_module", lambda *given: seen.append(0) or compile_module(*given))
+    return seen
+
+
+def test_the_key_covers_variant_instruction_set_and_sources(compilations, monkeypatch):
+    multiples(2)
+    multiples(2)
+    assert len(compilations) == 1
+    multiples(3)
+    multiples(2, dataclasses.replace(isas.BASELINE, lanes=8))
+    monkeypatch.setattr(cache, "_source_digest", lambda: "after an upgrade")
+    multiples(2)
+    assert len(compilations) == 4
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:200], lambda b: b[:100] + b"\xcc" * 50 + b[150:]]
+)
+def test_a_damaged_file_is_replaced(compilations, tmp_path, damage):
+    multiples(2)
+    (stored,) = tmp_path.iterdir()
+    stored.write_bytes(damage(stored.read_bytes()))
+    multiples(2)
+    multiples(2)
+    assert len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written(compilations, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HALFWISE_CACHE_DIR", str(tmp_path / "file" / "below"))
+    multiples(2)
+    multiples(2)
+    assert len(compilations) == 2
+
+
+def test_a_build_without_the_thread_pool(monkeypatch):
+    monkeypatch.setattr(threads, "parallel_for_address", lambda: 0)
+    multiples(5)
+
+
+def test_pytorchs_thread_pool_is_found():
+    assert threads.parallel_for_address()
+
+
+def test_a_first_call_compiles_one_kernel_and_the_next_process_none(tmp_path):
+    program = """
+        import torch, halfwise as hw
+        from halfwise._backends.cpu import isa
+        from halfwise._backends.cpu.jit import compiler
+        torch.backends.mkldnn.enabled = False
+        {}
+        assert hw.matmul(*torch.ones(2, 40, 40).half()).eq(40).all()
+        print(isa.current().name)
+    """
+    settings = {"HALFWISE_CACHE_DIR": tmp_path, "ATEN_CPU_CAPABILITY": "default"}
+    assert run_python(program.format(""), **settings).stdout.strip() == (
+        "neon" if isas.is_arm() else "baseline"
+    )
+    run_python(program.format("compiler.compile_module = None"), **settings)
+    assert len(list(tmp_path.iterdir())) == 1

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from tests.oracle import assert_product, assert_same_bits, operands
+
+
+def test_accepts_float32_sums_and_rejects_their_neighbours(dtype):
+    a, b = operands(9, 11, 16, dtype)
+    right = (a.float() @ b.float()).to(dtype)
+    assert_product(right, a, b)
+    for wrong_value in (torch.nextafter(right.max(), right.max() * 2), torch.nan):
+        wrong = right.clone()
+        wrong.view(-1)[right.argmax()] = wrong_value
+        with pytest.raises(AssertionError, match="1 of 99"):
+            assert_product(wrong, a, b)
+
+
+def test_rejects_rounding_twice(dtype):
+    a, b = operands(40, 40, 32, dtype)
+    halves = [(a[:, part].float() @ b[part].float()).to(dtype) for part in (slice(16), slice(16, 32))]
+    with pytest.raises(AssertionError):
+        assert_product(halves[0] + halves[1], a, b)
+
+
+@pytest.mark.parametrize("other", [-0.0, torch.nan, 1e-40])
+def test_same_bits_tells_zero_from(other):
+    with pytest.raises(AssertionError):
+        assert_same_bits(torch.tensor([0.0]), torch.tensor([other]))
