@@ -59,3 +59,14 @@ def laid_out(values, order):
 
 def operands(m, n, k, dtype, layout="NN"):
     return laid_out(torch.randn(m, k).to(dtype), layout[0]), laid_out(torch.randn(k, n).to(dtype), layout[1])
+
+
+# PyTorch's own gelu, even in float64, loses its negative tail to cancellation.
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "gelu": lambda x: x * torch.erfc(-x * 0.5**0.5) / 2,
+    "silu": lambda x: x * torch.sigmoid(x),
+}

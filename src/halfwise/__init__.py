@@ -4,12 +4,13 @@ import importlib
 from types import ModuleType
 
 from ._accelerate import disable, enable, is_enabled
-from ._ops.linear import linear
+from ._ops.layer import linear
 from ._ops.matmul import matmul
+from ._ops.mlp import mlp
 
 __version__ = "0.1.0"
 
-__all__ = ["disable", "enable", "is_enabled", "linear", "matmul"]
+__all__ = ["disable", "enable", "is_enabled", "linear", "matmul", "mlp"]
 
 _SUBMODULES = ("amp", "compat", "nn", "precision", "special", "testing")
 

@@ -14,7 +14,7 @@ def is_dense_cpu(tensor: torch.Tensor) -> bool:
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if a.dtype in HALF_DTYPES and is_dense_cpu(a) and is_dense_cpu(b):
         if b.dim() <= 2:
-            result = product(Form.MATMUL, _as_one_matrix(a), b)
+            result = product(Form.MATMUL, as_one_matrix(a), b)
         else:
             result = product(Form.MATMUL, a, b)
             if result is None and max(a.dim(), b.dim()) > 4:
@@ -27,13 +27,13 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     dense_cpu = is_dense_cpu(x) and is_dense_cpu(weight) and (bias is None or is_dense_cpu(bias))
     if dense_cpu and x.dtype in HALF_DTYPES and weight.dim() <= 2:
-        result = product(Form.LINEAR if weight.dim() == 2 else Form.MATMUL, _as_one_matrix(x), weight, bias)
+        result = product(Form.LINEAR if weight.dim() == 2 else Form.MATMUL, as_one_matrix(x), weight, bias)
         if result is not None:
             return result
     return reference.linear(x, weight, bias)
 
 
-def _as_one_matrix(stack: torch.Tensor) -> torch.Tensor:
+def as_one_matrix(stack: torch.Tensor) -> torch.Tensor:
     """Copying a scattered stack costs less than reading the other operand again for each of its matrices."""
     return stack.contiguous() if stack.dim() > 2 else stack
 

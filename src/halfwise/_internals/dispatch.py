@@ -27,7 +27,6 @@ below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 without_autocast: Any = torch._C._DisableAutocast
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
-is_onednn_enabled: Callable[[], bool] = torch._C._get_mkldnn_enabled
 
 
 def inside_forward_ad() -> bool:
@@ -49,13 +48,3 @@ def allow_single_level_function() -> Any:
 
 def forward_ad_recording() -> Any:
     return forward_ad._set_fwd_grad_enabled(True)
-
-
-def onednn_supports(dtype: torch.dtype) -> bool:
-    """Whether oneDNN takes this half dtype here. It follows `ONEDNN_MAX_CPU_ISA`, and does not mean fast."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    ops = torch.ops.mkldnn
-    return bool(
-        ops._is_mkldnn_bf16_supported() if dtype is torch.bfloat16 else ops._is_mkldnn_fp16_supported()
-    )

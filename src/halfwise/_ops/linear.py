@@ -8,15 +8,8 @@ import torch
 from .._backends import products
 from .._backends.reference import products as reference
 from ..amp import register_autocast
-from .define import define_operator, is_ordinary
+from .define import define_operator
 from .matmul import mapped_product, product_gradients, total
-
-
-def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`torch.nn.functional.linear`. For half CPU tensors, the bias is added before the one rounding."""
-    if is_ordinary(x) and is_ordinary(weight) and (bias is None or is_ordinary(bias)):
-        return linear_op(x, weight, bias)
-    return torch.nn.functional.linear(x, weight, bias)
 
 
 class _Derivatives:
@@ -53,16 +46,13 @@ class _Derivatives:
         )
 
 
-def _vmap(
-    info: Any,
-    dims: Sequence[int | None],
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, int]:
+def mapped_linear(
+    dims: Sequence[int | None], x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`linear` under `vmap`, with the mapped dimension first."""
     x_dim, weight_dim, bias_dim = (*dims, None)[:3]
     if x_dim is not None and weight_dim is None and bias_dim is None and x.dim() > 1:
-        return linear_op(x.movedim(x_dim, 0), weight, bias), 0
+        return linear_op(x.movedim(x_dim, 0), weight, bias)
     if weight_dim is not None:
         weight, weight_dim = weight.movedim(weight_dim, 0), 0
     transposed = weight.mT if weight.dim() - (weight_dim is not None) == 2 else weight
@@ -74,7 +64,7 @@ def _vmap(
         bias = bias.movedim(bias_dim, 0)
         while bias.dim() < result.dim():
             bias = bias.unsqueeze(1)
-    return (result if bias is None else result + bias), 0
+    return result if bias is None else result + bias
 
 
 linear_op = define_operator(
@@ -82,6 +72,6 @@ linear_op = define_operator(
     kernel=products.linear,
     fake=reference.linear,
     derivatives=_Derivatives(),
-    vmap=_vmap,
+    vmap=lambda info, dims, *arguments: (mapped_linear(dims, *arguments), 0),
 )
 register_autocast(linear_op)

@@ -1,4 +1,4 @@
-"""What the product kernels are told: out = alpha · A B + beta · addend, for each matrix of a batch."""
+"""What the product kernels are told: out = activation(alpha · A B + beta · addend), for each matrix."""
 
 import enum
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ class Call(NamedTuple):
     b: int
     out: int
     addend: int  # 0 if there is none, and then nothing is read
+    unactivated: int  # 0, or where to also write the result before its activation, laid out as `out`
     alpha: float
     beta: float
 
@@ -85,6 +86,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     a_order: Order
     b_order: Order
+    activation: str = "none"
 
 
 class Task(NamedTuple):

@@ -1,7 +1,23 @@
-"""From finished float32 sums to the output: scale, add, and round once."""
+"""From finished float32 sums to the output: scale, add, activate, and round once."""
 
+from ..activations import activate
 from ..isa import Isa
-from ..jit import F32, Pointer, Record, Value, Variable, either, fma, loop, narrow, subroutine, when, widen
+from ..jit import (
+    F32,
+    I8,
+    I16,
+    Pointer,
+    Record,
+    Value,
+    Variable,
+    either,
+    fma,
+    loop,
+    narrow,
+    subroutine,
+    when,
+    widen,
+)
 from .arguments import Task, Variant
 
 
@@ -50,11 +66,17 @@ def _finish_rows(
             )
             result.value = fma(widen(halves, dtype, isa), beta, result.value)
         target = out + (row * job.out_row + column * job.out_column)
-        rounded = narrow(result.value, dtype, isa)
-        if contiguous:
-            target.store(rounded, count)
-        else:
-            target.store_strided(rounded, job.out_column, present)
+
+        def write(to: Pointer, floats: Value) -> None:
+            if contiguous:
+                to.store(narrow(floats, dtype, isa), count)
+            else:
+                to.store_strided(narrow(floats, dtype, isa), job.out_column, present)
+
+        write(target, activate(variant.activation, result.value))
+        if variant.activation != "none":
+            with when(job.unactivated != 0):
+                write((target.to(I8) + (job.unactivated - job.out)).to(I16), result.value)
 
     for contiguous in either((job.out_column == 1) & ((job.addend == 0) | (job.addend_column == 1))):
         for row in loop(0, rows):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...._formats import HALF_DTYPES
-from ...._internals.dispatch import is_onednn_enabled
+from ...._internals.onednn import is_enabled as is_onednn_enabled
 from .. import isa
 from ..jit import Kernel, Schedule
 from ..storage import address, extent
@@ -38,8 +38,12 @@ def product(
     out: torch.Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
+    activation: str = "none",
+    unactivated: torch.Tensor | None = None,
 ) -> torch.Tensor | None:
-    """alpha · a b + beta · addend, of dense CPU tensors. With beta 0 the addend is not read.
+    """activation(alpha · a b + beta · addend), of dense CPU tensors. With beta 0 the addend is not read.
+
+    `unactivated`, a new tensor like the output, gets the activation's input.
 
     None means that nothing was touched and the call is PyTorch's: it is not half, is invalid or empty, has
     an output that overlaps an input, or is faster there.
@@ -53,6 +57,7 @@ def product(
         (b.dtype, b.shape, b.stride()),
         None if addend is None else (addend.dtype, addend.shape, addend.stride()),
         None if out is None else (out.dtype, out.shape, out.stride()),
+        activation,
         isa.current(),
         torch.get_num_threads(),
         is_onednn_enabled(),
@@ -75,7 +80,8 @@ def product(
             return None
     if transposed:
         a_at, b_at = b_at, a_at
-    kernel.launch(schedule, (a_at, b_at, out_at, addend_at, alpha, beta, *arguments))
+    unactivated_at = 0 if unactivated is None else unactivated.data_ptr()
+    kernel.launch(schedule, (a_at, b_at, out_at, addend_at, unactivated_at, alpha, beta, *arguments))
     return out
 
 
@@ -92,7 +98,15 @@ def _same_layout(first: Any, second: torch.Tensor) -> bool:
 
 @functools.lru_cache(maxsize=2048)
 def _plan(
-    form: Form, a: Any, b: Any, addend: Any, out: Any, target: isa.Isa, threads: int, onednn: bool
+    form: Form,
+    a: Any,
+    b: Any,
+    addend: Any,
+    out: Any,
+    activation: str,
+    target: isa.Isa,
+    threads: int,
+    onednn: bool,
 ) -> _Plan | None:
     layouts: Any = [given and Layout(given[0], tuple(given[1]), given[2]) for given in (a, b, addend, out)]
     described = describe(form, *layouts)
@@ -100,21 +114,21 @@ def _plan(
         return None
     shape, geometry = described
     dtype = a[0]
-    chosen, transposed = route.choose(geometry, dtype, onednn)
+    chosen, transposed = route.choose(geometry, dtype, onednn, activated=activation != "none")
     if chosen is Route.PYTORCH:
         return None
     if transposed:
         geometry = geometry.transposed()
     if geometry.columns == 1:
         geometry = geometry._replace(out_column=1, addend_column=1)
-    kernel = _kernel(chosen, geometry, dtype, target)
+    kernel = _kernel(chosen, geometry, dtype, activation, target)
     partition, schedule = cut(geometry, chosen, threads, target)
     extents = tuple(0 if layout is None else 2 * extent(layout.shape, layout.strides) for layout in layouts)
     return _Plan(kernel, schedule, (*geometry, *partition), transposed, shape, extents)
 
 
-def _kernel(chosen: Route, g: Geometry, dtype: torch.dtype, target: isa.Isa) -> Kernel:
-    variant = Variant(dtype, route.a_order(g), route.b_order(g))
+def _kernel(chosen: Route, g: Geometry, dtype: torch.dtype, activation: str, target: isa.Isa) -> Kernel:
+    variant = Variant(dtype, route.a_order(g), route.b_order(g), activation)
     if chosen is Route.BLOCKED:
         return blocked(target, variant)
     if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike

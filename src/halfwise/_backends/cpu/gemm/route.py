@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from ...._internals.dispatch import onednn_supports
+from ...._internals.onednn import supports as onednn_supports
 from ..isa import cpu_features, is_arm
 from .arguments import Geometry, Order
 from .skinny import MAX_ROWS
@@ -56,25 +56,28 @@ def _should_transpose(g: Geometry) -> bool:
     return g.columns < g.rows
 
 
-def choose(g: Geometry, dtype: torch.dtype, onednn: bool) -> tuple[Route, bool]:
+def choose(g: Geometry, dtype: torch.dtype, onednn: bool, activated: bool = False) -> tuple[Route, bool]:
     """The route, and whether it computes the transposed product. `onednn` is PyTorch's flag."""
     transposed = _should_transpose(g)
-    return _route(g.transposed() if transposed else g, onednn and has_native_product(dtype)), transposed
-
-
-def _route(g: Geometry, native: bool) -> Route:
+    g = g.transposed() if transposed else g
     route = _own_route(g)
     # Half instructions win unless the time is that of reading B: up to four rows, on a matrix of some size.
-    if native and (route is Route.BLOCKED or g.rows > 4 or min(g.depth, g.columns) < 128):
-        return Route.PYTORCH
+    reading_bound = route is not Route.BLOCKED and g.rows <= 4 and min(g.depth, g.columns) >= 128
+    if onednn and has_native_product(dtype) and not reading_bound:
+        return Route.PYTORCH, False
+    # PyTorch's plain kernels would round before an activation.
+    if not activated and _suits_plain_loops(g):
+        return Route.PYTORCH, False
+    return route, transposed
+
+
+def _suits_plain_loops(g: Geometry) -> bool:
     # Many tiny matrices: PyTorch's scalar loop has finished one before a vector kernel has set up.
     if g.batches >= 256 and g.rows * g.columns * g.depth < 100:
-        return Route.PYTORCH
+        return True
     # A few long dot products: each value is used too little to repay widening it first.
     along_depth = a_order(g) is b_order(g) is Order.ALONG_DEPTH
-    if along_depth and g.batches == 1 and g.rows * g.columns <= 16 and g.depth >= 1 << 14:
-        return Route.PYTORCH
-    return route
+    return along_depth and g.batches == 1 and g.rows * g.columns <= 16 and g.depth >= 1 << 14
 
 
 def _own_route(g: Geometry) -> Route:

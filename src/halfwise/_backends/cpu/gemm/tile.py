@@ -1,6 +1,6 @@
 """The register tile of the blocked product, where nearly all of its time goes."""
 
-from ..isa import Isa
+from ..isa import NEON, Isa
 from ..jit import (
     F32,
     Pointer,
@@ -50,7 +50,8 @@ def multiply_tiles(
     slices = (upcoming_length + (_SLICE - 1)) // _SLICE
 
     def step(tile: list[list[Variable]], a: Pointer, b: Pointer) -> None:
-        keep_loads_apart()
+        if isa.name == NEON.name:  # LLVM's Arm scheduler would load so early that sums spill
+            keep_loads_apart()
         b_vectors = [(b + offset).load(isa.lanes) for offset in vectors]
         for row, totals in enumerate(tile):
             a_value = a[row * a_row].splat(isa.lanes)

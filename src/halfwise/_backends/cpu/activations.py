@@ -1,0 +1,117 @@
+"""Activations and their slopes on vectors of float32, in generated code.
+
+Each keeps its relative accuracy in the tails, so that a result still rounds to the right half value there.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy
+from numpy.polynomial import Chebyshev, Polynomial
+
+from .jit import F32, I32, Value, fma, intrinsic, maximum, minimum, select
+
+# Adding this rounds a float32 to an integer, which is then in its low bits.
+_ROUNDER = 1.5 * 2**23
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# From here on, the normal distribution's tail is below float32's smallest value.
+_NORMAL_LIMIT = 15.0
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """Integer n and small p with eˣ = 2ⁿ (1 + p). The series to r⁷ is within 2⁻²⁶ for |r| ≤ ln 2 / 2."""
+    shifted = fma(x, math.log2(math.e), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    p = fma(r * r, _polynomial(r, [1 / math.factorial(power) for power in range(2, 8)]), r)
+    return shifted.reinterpret(I32) - x.like(_ROUNDER).reinterpret(I32), p
+
+
+def _power_of_two(n: Value) -> Value:
+    return ((n + 127) << 23).reinterpret(F32)
+
+
+def _exp_of_negative(x: Value) -> Value:
+    n, p = _reduce(maximum(x, -120.0))
+    # In two steps, since 2ⁿ may be subnormal.
+    return (p + 1.0) * _power_of_two(n + 64) * 2.0**-64
+
+
+def _sigmoids(x: Value) -> tuple[Value, Value]:
+    """Of x and of −x."""
+    small = _exp_of_negative(-intrinsic("fabs", x))
+    above_half = 1.0 / (small + 1.0)
+    below_half = small * above_half
+    return select(x < 0.0, below_half, above_half), select(x < 0.0, above_half, below_half)
+
+
+def _tanh(x: Value) -> Value:
+    n, p = _reduce(maximum(intrinsic("fabs", x) * -2.0, -40.0))
+    scale = _power_of_two(n)
+    exp_minus_one = fma(scale, p, scale - 1.0)
+    return intrinsic("copysign", exp_minus_one / (exp_minus_one + 2.0), x)
+
+
+@functools.cache
+def _tail_coefficients() -> list[float]:
+    """Φ(−x) e^(x²/2) / t is smooth in t = 1 / (1 + x/4). Degree 8 interpolates it to float32's precision."""
+
+    def scaled_tail(t: float) -> float:
+        x = 4 * (1 / t - 1)
+        return math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) / t
+
+    domain = [1 / (1 + _NORMAL_LIMIT / 4), 1]
+    fit = Chebyshev.interpolate(numpy.vectorize(scaled_tail), 8, domain=domain)
+    return [float(coefficient) for coefficient in fit.convert(kind=Polynomial).coef]
+
+
+def _normal(x: Value) -> tuple[Value, Value]:
+    """The normal distribution function Φ(x), and its density."""
+    size = minimum(intrinsic("fabs", x), _NORMAL_LIMIT)
+    gaussian = _exp_of_negative(size * size * -0.5)
+    t = 1.0 / fma(size, 0.25, 1.0)
+    tail = gaussian * (t * _polynomial(t, _tail_coefficients()))
+    return select(x < 0.0, tail, 1.0 - tail), gaussian * (1 / math.sqrt(2 * math.pi))
+
+
+def activate(name: str, x: Value) -> Value:
+    match name:
+        case "relu":
+            return maximum(x, 0.0)
+        case "sigmoid":
+            return _sigmoids(x)[0]
+        case "tanh":
+            return _tanh(x)
+        case "silu":
+            return x * _sigmoids(x)[0]
+        case "gelu":
+            return x * _normal(x)[0]
+    return x
+
+
+def times_slope(name: str, grad: Value, kept: Value) -> Value:
+    """`kept` is the activation's input for gelu and silu, and its output for the others."""
+    match name:
+        case "relu":
+            return select(kept <= 0.0, 0.0, grad)
+        case "sigmoid":
+            return grad * (kept * (1.0 - kept))
+        case "tanh":
+            return grad * ((1.0 - kept) * (1.0 + kept))
+        case "silu":
+            rising, falling = _sigmoids(kept)
+            return grad * (rising * fma(kept, falling, 1.0))
+        case "gelu":
+            distribution, density = _normal(kept)
+            return grad * fma(kept, density, distribution)
+    return grad

@@ -1,0 +1,65 @@
+"""Which back end computes the layers of `mlp`. The arguments have been checked."""
+
+from collections.abc import Sequence
+
+import torch
+
+from .._formats import HALF_DTYPES
+from .._internals.onednn import activated_linear
+from . import products
+from .cpu import activation_backward as cpu
+from .cpu.gemm import Form, product
+from .reference import activations as reference
+from .reference import products as reference_products
+from .reference.activations import ACTIVATIONS
+
+
+def mlp(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: Sequence[torch.Tensor | None],
+    activations: Sequence[str],
+    keep: bool,
+) -> list[torch.Tensor]:
+    """The output. With `keep`, then the other layers' outputs, then the inputs that activations keep."""
+    layer = _half_cpu_layer if x.is_cpu and x.dtype in HALF_DTYPES else _plain_layer
+    outputs, inputs = [], []
+    x = products.as_one_matrix(x)
+    for weight, bias, activation in zip(weights, biases, activations, strict=True):
+        x, before = layer(x, weight, bias, activation, keep and ACTIVATIONS[activation].keeps_input)
+        if keep:
+            outputs.append(x)
+        if before is not None:
+            inputs.append(before)
+    return [x, *outputs[:-1], *inputs]
+
+
+def _plain_layer(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str, keep_input: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    before = reference_products.linear(x, weight, bias)
+    if keep_input:
+        return ACTIVATIONS[activation].function(before), before
+    return ACTIVATIONS[activation].in_place(before), None
+
+
+def _half_cpu_layer(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str, keep_input: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    before = x.new_empty(*x.shape[:-1], len(weight)) if keep_input else None
+    after = product(Form.LINEAR, x, weight, bias, activation=activation, unactivated=before)
+    if after is not None:
+        return after, before
+    # Rounding before these two changes nothing.
+    if activation in ("none", "relu") or not (x.numel() and weight.numel()):
+        return _plain_layer(x, weight, bias, activation, keep_input)
+    # The CPU has native half instructions. oneDNN also activates before it rounds, but has one output.
+    before = reference_products.linear(x, weight, bias) if keep_input else None
+    return activated_linear(x, weight, bias, activation), before
+
+
+def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
+    """The gradient of the activation's input, and that gradient's sum over all but the last dimension."""
+    if grad.is_cpu and grad.dtype in HALF_DTYPES and grad.numel():
+        return cpu.activation_backward(grad, kept, activation)
+    return reference.activation_backward(grad, kept, activation)

@@ -1,0 +1,26 @@
+"""oneDNN, as PyTorch holds it."""
+
+from collections.abc import Callable
+
+import torch
+
+is_enabled: Callable[[], bool] = torch._C._get_mkldnn_enabled
+
+
+def supports(dtype: torch.dtype) -> bool:
+    """Whether oneDNN takes this half dtype here. It follows `ONEDNN_MAX_CPU_ISA`, and does not mean fast."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype is torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def activated_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str
+) -> torch.Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    name, algorithm = {"silu": ("swish", ""), "gelu": ("gelu", "none")}.get(activation, (activation, ""))
+    bias = None if bias is None else bias.contiguous()
+    result = torch.ops.mkldnn._linear_pointwise.default(rows, weight.contiguous(), bias, name, [], algorithm)
+    return result.view(*x.shape[:-1], -1)

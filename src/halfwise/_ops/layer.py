@@ -1,0 +1,32 @@
+"""`hw.linear`: one layer, which is `halfwise::linear` or, with an activation, a `halfwise::mlp` of one."""
+
+import torch
+
+from .._backends.reference.activations import ACTIVATIONS
+from .activation_backward import check_activation
+from .define import is_ordinary
+from .linear import linear_op
+from .mlp import mlp
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, activation: str | None = None
+) -> torch.Tensor:
+    """`torch.nn.functional.linear`, and then `activation`, which is one of `mlp`'s.
+
+    For half CPU tensors, the bias and the activation are applied in float32, before the one rounding.
+    """
+    ordinary = is_ordinary(x) and is_ordinary(weight) and (bias is None or is_ordinary(bias))
+    compute = linear_op if ordinary else torch.nn.functional.linear
+    if activation is None or activation == "none":
+        return compute(x, weight, bias)
+    check_activation("linear", activation)
+    if ordinary and _is_plain_layer(x, weight, bias):
+        return mlp(x, [weight], [bias], activation, activate_last=True)
+    # PyTorch's rarer shapes, and its errors.
+    return ACTIVATIONS[activation].function(compute(x, weight, bias))
+
+
+def _is_plain_layer(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    fits = weight.dim() == 2 and x.shape[-1:] == weight.shape[1:] and x.is_floating_point()
+    return fits and (bias is None or bias.shape == weight.shape[:1])

@@ -1,0 +1,252 @@
+"""`halfwise::mlp`: a stack of linear layers and activations as one autograd node.
+
+What backward needs is returned after the output, and not hidden on the context. That is what lets a second
+derivative flow through it, and lets the compiler see it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .._backends import mlp as backend
+from .._backends.reference.activations import ACTIVATIONS
+from ..amp import register_autocast
+from .activation_backward import activation_backward_op, check_activation, sum_over_rows
+from .define import define_operator, is_ordinary
+from .linear import linear_op, mapped_linear
+from .matmul import matmul_op, total
+
+Biases = Sequence[torch.Tensor | None]
+
+
+def mlp(
+    x: torch.Tensor,
+    weights: Iterable[torch.Tensor],
+    biases: Iterable[torch.Tensor | None] | None = None,
+    activation: str | None = "relu",
+    *,
+    activate_last: bool = False,
+) -> torch.Tensor:
+    """Linear layers with `activation` between them, and with `activate_last` after them too.
+
+    Weights are `[out, in]`. `activation` is "none", "relu", "sigmoid", "tanh", "gelu" or "silu". For half
+    CPU tensors, each layer's bias and activation are applied in float32, before its one rounding.
+    """
+    if isinstance(weights, torch.Tensor) and weights.dim() != 3:
+        raise TypeError("mlp: weights is one tensor, but must be a list with a matrix for each layer")
+    weights = list(weights)
+    biases = [None] * len(weights) if biases is None else list(biases)
+    activation = "none" if activation is None else activation
+    check_activation("mlp", activation)
+    tensors = [x, *weights, *[bias for bias in biases if bias is not None]]
+    if not all(map(is_ordinary, tensors)):
+        return _unfused(x, weights, biases, activation, activate_last)
+    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
+    return mlp_op(x, weights, biases, activation, bool(activate_last), keep)[0]
+
+
+def _layer_activations(layers: int, activation: str, activate_last: bool) -> list[str]:
+    return [activation] * (layers - 1) + [activation if activate_last else "none"]
+
+
+def _unfused(
+    x: Any, weights: Sequence[Any], biases: Biases, activation: str, activate_last: bool
+) -> torch.Tensor:
+    """For sparse and subclass tensors."""
+    _check_counts(weights, biases)
+    activations = _layer_activations(len(weights), activation, activate_last)
+    for weight, bias, name in zip(weights, biases, activations, strict=True):
+        x = ACTIVATIONS[name].function(torch.nn.functional.linear(x, weight, bias))
+    return x
+
+
+def _check_counts(weights: Sequence[Any], biases: Sequence[Any]) -> None:
+    if not weights:
+        raise ValueError("mlp: the stack is empty: weights needs at least one layer")
+    if len(biases) != len(weights):
+        raise ValueError(
+            f"mlp: there are {len(weights)} weights but {len(biases)} biases; give None for no bias"
+        )
+
+
+def _check(x: torch.Tensor, weights: Sequence[torch.Tensor], biases: Biases, activation: str) -> None:
+    check_activation("mlp", activation)
+    _check_counts(weights, biases)
+    dtype, device = x.dtype, x.device
+    if x.dim() == 0 or not dtype.is_floating_point or x.layout is not torch.strided:
+        raise ValueError(f"mlp: x must be dense, real floating point and at least 1-D, but is {_describe(x)}")
+    width = x.shape[-1]
+    for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        shape = weight.shape
+        if len(shape) != 2 or shape[1] != width:
+            source = f"layer {layer - 1} gives" if layer else "x has"
+            raise ValueError(
+                f"mlp: layer {layer}'s weight is {list(shape)}, but must be [out, {width}], "
+                f"since {source} {width} features"
+            )
+        width = shape[0]
+        if bias is not None and bias.shape != (width,):
+            raise ValueError(
+                f"mlp: layer {layer}'s bias is {list(bias.shape)}, but its weight has {width} rows"
+            )
+        for tensor in (weight,) if bias is None else (weight, bias):
+            if tensor.dtype is not dtype or tensor.device != device or tensor.layout is not torch.strided:
+                raise RuntimeError(
+                    f"mlp: layer {layer}'s {'weight' if tensor is weight else 'bias'} is {_describe(tensor)}, "
+                    f"but x is {_describe(x)}. They need one device, and one dtype or torch.autocast."
+                )
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    layout = "" if tensor.layout is torch.strided else f"{tensor.layout} "
+    return f"{layout}{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+
+
+def _kernel(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: Biases,
+    activation: str,
+    activate_last: bool,
+    keep: bool,
+) -> list[torch.Tensor]:
+    _check(x, weights, biases, activation)
+    return backend.mlp(x, weights, biases, _layer_activations(len(weights), activation, activate_last), keep)
+
+
+def _fake(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: Biases,
+    activation: str,
+    activate_last: bool,
+    keep: bool,
+) -> list[torch.Tensor]:
+    _check(x, weights, biases, activation)
+    widths = [weight.shape[0] for weight in weights]
+    activations = _layer_activations(len(weights), activation, activate_last)
+    return [x.new_empty(*x.shape[:-1], width) for width in _in_order(widths, widths, activations, keep)]
+
+
+def _in_order(
+    after: Sequence[Any], before: Sequence[Any], activations: Sequence[str], keep: bool
+) -> list[Any]:
+    """The operator's outputs, from what each layer has after and before its activation."""
+    kept = [item for item, name in zip(before, activations, strict=True) if ACTIVATIONS[name].keeps_input]
+    return [after[-1], *after[:-1], *kept] if keep else [after[-1]]
+
+
+def _by_layer(outputs: Sequence[Any], layers: int) -> tuple[list[Any], list[Any]]:
+    """The inverse of `_in_order`, with None for what is not there."""
+    padded = [*outputs, *[None] * (2 * layers - len(outputs))]
+    return [*padded[1:layers], padded[0]], padded[layers:]
+
+
+def _add(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    return first if second is None else total([first, second])
+
+
+class _Derivatives:
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        x, weights, biases, ctx.activation, ctx.activate_last, ctx.keep = arguments
+        ctx.activations = _layer_activations(len(weights), ctx.activation, ctx.activate_last)
+        if not ctx.keep:
+            return x, *weights, *biases
+        # An output that is not saved may be changed in place.
+        last = ctx.activations[-1]
+        needs_output = last != "none" and not ACTIVATIONS[last].keeps_input
+        needs_x = weights[0].requires_grad or ctx.transformed
+        return x if needs_x else None, *weights, output[0] if needs_output else None, *output[1:]
+
+    def _restore(self, ctx: Any, saved: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Each layer's input, weight, and the tensor that its activation's slope comes from."""
+        layers = len(ctx.activations)
+        x, weights, rest = saved[0], list(saved[1 : layers + 1]), list(saved[layers + 1 :])
+        # Under some transforms the caller cannot tell that a derivative will be taken.
+        outputs = rest if ctx.keep else mlp_op(x, weights, rest, ctx.activation, ctx.activate_last, True)
+        after, before = _by_layer(outputs, layers)
+        return [x, *after[:-1]], weights, [a if b is None else b for a, b in zip(after, before, strict=True)]
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        inputs, weights, kept = self._restore(ctx, ctx.saved_tensors)
+        layers = len(weights)
+        grads_after, grads_before = _by_layer(grad, layers)
+        weight_grads: list[Any] = [None] * layers
+        bias_grads: list[Any] = [None] * layers
+        flowing = None
+        for layer in reversed(range(layers)):
+            flowing, bias_grad = _add(flowing, grads_after[layer]), None
+            if flowing is not None and ctx.activations[layer] != "none":
+                flowing, bias_grad = activation_backward_op(flowing, kept[layer], ctx.activations[layer])
+            if grads_before[layer] is not None:
+                flowing, bias_grad = _add(flowing, grads_before[layer]), None
+            if flowing is None:
+                continue
+            if needed[1][layer]:
+                rows, input_rows = (
+                    t if t.dim() == 2 else t.unsqueeze(0).flatten(0, -2) for t in (flowing, inputs[layer])
+                )
+                weight_grads[layer] = matmul_op(rows.t(), input_rows)
+            if needed[2][layer]:
+                bias_grads[layer] = sum_over_rows(flowing) if bias_grad is None else bias_grad
+            needed_below = needed[0] or any(needed[1][:layer]) or any(needed[2][:layer])
+            flowing = matmul_op(flowing, weights[layer]) if needed_below else None
+            if not needed_below:
+                break
+        return flowing, weight_grads, bias_grads, None, None, None
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        inputs, weights, kept = self._restore(ctx, saved)
+        flowing, d_weights, d_biases = tangents[:3]
+        after, before = [], []
+        for layer, activation in enumerate(ctx.activations):
+            flowing = torch.zeros_like(inputs[layer]) if flowing is None else flowing
+            flowing = linear_op(flowing, weights[layer], d_biases[layer])
+            if d_weights[layer] is not None:
+                flowing = flowing + linear_op(inputs[layer], d_weights[layer])
+            before.append(flowing)
+            if activation != "none":
+                flowing = activation_backward_op(flowing, kept[layer], activation)[0]
+            after.append(flowing)
+        return _in_order(after, before, ctx.activations, ctx.keep)
+
+
+def _vmap(
+    info: Any,
+    dims: Sequence[Any],
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: Biases,
+    activation: str,
+    activate_last: bool,
+    keep: bool,
+) -> Any:
+    x_dim, weight_dims, bias_dims = dims[:3]
+    if all(dim is None for dim in (*weight_dims, *bias_dims)) and x.dim() > 1:
+        outputs = mlp_op(x.movedim(x_dim, 0), weights, biases, activation, activate_last, keep)
+    else:  # an ensemble of models
+        _check_counts(weights, biases)
+        x = x.expand(info.batch_size, *x.shape) if x_dim is None else x.movedim(x_dim, 0)
+        activations = _layer_activations(len(weights), activation, activate_last)
+        after, before = [x], []
+        for layer, name in enumerate(activations):
+            before.append(
+                mapped_linear(
+                    (0, weight_dims[layer], bias_dims[layer]), after[-1], weights[layer], biases[layer]
+                )
+            )
+            after.append(ACTIVATIONS[name].function(before[-1]))
+        outputs = _in_order(after[1:], before, activations, keep)
+    return outputs, [0] * len(outputs)
+
+
+mlp_op = define_operator(
+    "mlp(Tensor x, Tensor[] weights, Tensor?[] biases, str activation, bool activate_last, bool keep) "
+    "-> Tensor[]",
+    kernel=_kernel,
+    fake=_fake,
+    derivatives=_Derivatives(),
+    vmap=_vmap,
+)
+register_autocast(mlp_op)

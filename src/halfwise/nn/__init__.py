@@ -1,0 +1,5 @@
+"""Modules. They hold parameters and plans, and leave the work to halfwise's operators."""
+
+from ._mlp import MLP
+
+__all__ = ["MLP"]

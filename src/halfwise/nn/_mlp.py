@@ -1,0 +1,144 @@
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._internals.modules import has_hooks
+from .._ops.activation_backward import check_activation
+from .._ops.mlp import mlp
+
+_ACTIVATION_NAMES = {
+    nn.ReLU: "relu",
+    nn.Sigmoid: "sigmoid",
+    nn.Tanh: "tanh",
+    nn.GELU: "gelu",
+    nn.SiLU: "silu",
+}
+
+
+class Layers(nn.Module):
+    """The parameters of a stack: `weight_0`, `bias_0`, `weight_1` and so on, not yet initialised.
+
+    They are looked up by name at each use, since loading, `functional_call` and sharding replace them.
+    """
+
+    def __init__(self, mlp_sizes: Sequence[int], bias: bool, **factory: Any) -> None:
+        super().__init__()
+        self.mlp_sizes = list(mlp_sizes)
+        if len(self.mlp_sizes) < 2:
+            raise ValueError(
+                f"MLP: the stack is empty: mlp_sizes needs the input's width and at least one more, "
+                f"but is {self.mlp_sizes}"
+            )
+        for position, size in enumerate(self.mlp_sizes):
+            if not hasattr(size, "__index__") or size < 1:
+                raise ValueError(f"MLP: mlp_sizes[{position}] is {size!r}, but must be a positive integer")
+        self.num_layers = len(self.mlp_sizes) - 1
+        for layer, (inputs, outputs) in enumerate(itertools.pairwise(self.mlp_sizes)):
+            self.register_parameter(f"weight_{layer}", nn.Parameter(torch.empty(outputs, inputs, **factory)))
+            self.register_parameter(
+                f"bias_{layer}", nn.Parameter(torch.empty(outputs, **factory)) if bias else None
+            )
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return [getattr(self, f"weight_{layer}") for layer in range(self.num_layers)]
+
+    @property
+    def biases(self) -> list[Any]:
+        return [getattr(self, f"bias_{layer}") for layer in range(self.num_layers)]
+
+
+class MLP(Layers):
+    """Linear layers with an activation between them, fused: see `halfwise.mlp`.
+
+    `mlp_sizes` starts with the input's width. The parameters are initialised as `nn.Linear`'s are.
+    """
+
+    def __init__(
+        self,
+        mlp_sizes: Sequence[int],
+        bias: bool = True,
+        activation: str | None = "relu",
+        *,
+        activate_last: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        activation = "none" if activation is None else activation
+        check_activation("MLP", activation)
+        super().__init__(mlp_sizes, bias, device=device, dtype=dtype)
+        self.activation = activation
+        self.activate_last = activate_last
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            bound = 1 / math.sqrt(weight.shape[1])
+            for parameter in (weight,) if bias is None else (weight, bias):
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return mlp(x, self.weights, self.biases, self.activation, activate_last=self.activate_last)
+
+    def extra_repr(self) -> str:
+        has_bias = any(bias is not None for bias in self.biases)
+        options = f"activation={self.activation!r}, activate_last={self.activate_last}"
+        return f"{self.mlp_sizes}, bias={has_bias}, {options}"
+
+    @classmethod
+    def from_sequential(cls, sequential: nn.Sequential) -> "MLP":
+        """The same function, on the very same parameters. Anything that would change it raises."""
+        linears, activations = _read_stack(sequential)
+        for layer, activation in enumerate(activations):
+            if activation != activations[0] and (activation != "none" or layer < len(linears) - 1):
+                raise ValueError(
+                    f"from_sequential: layer {layer}'s activation is {activation}, but layer 0's is "
+                    f"{activations[0]}. An MLP has one activation, so convert a slice."
+                )
+        sizes = [linears[0].in_features, *(linear.out_features for linear in linears)]
+        fused = cls(sizes, activation=activations[0], activate_last=activations[-1] != "none", device="meta")
+        for layer, linear in enumerate(linears):
+            setattr(fused, f"weight_{layer}", linear.weight)
+            setattr(fused, f"bias_{layer}", linear.bias)
+        return fused.train(sequential.training)
+
+
+def _leaves(module: nn.Module) -> Iterator[nn.Module]:
+    if has_hooks(module):
+        raise ValueError(f"from_sequential: a {type(module).__name__} has hooks, which an MLP would not call")
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        for child in module:
+            yield from _leaves(child)
+    elif type(module) is not nn.Identity:
+        yield module
+
+
+def _read_stack(sequential: nn.Sequential) -> tuple[list[nn.Linear], list[str]]:
+    linears: list[nn.Linear] = []
+    activations: list[str] = []
+    for module in _leaves(sequential):
+        # Exact types, since a subclass may compute something else.
+        name = _ACTIVATION_NAMES.get(type(module))
+        if type(module) is nn.Linear:
+            if linears and module.in_features != linears[-1].out_features:
+                raise ValueError(
+                    f"from_sequential: layer {len(linears)} takes {module.in_features} features, but the "
+                    f"one before it gives {linears[-1].out_features}"
+                )
+            linears.append(module)
+            activations.append("none")
+        elif name and activations[-1:] == ["none"] and getattr(module, "approximate", "none") == "none":
+            activations[-1] = name
+        else:
+            place = f"after layer {len(linears) - 1}" if linears else "before the first layer"
+            raise ValueError(
+                f"from_sequential: cannot fuse the {module} {place}. Each nn.Linear may be followed by one "
+                "ReLU, Sigmoid, Tanh, SiLU or exact GELU."
+            )
+    if not linears:
+        raise ValueError("from_sequential: the stack is empty: it has no nn.Linear")
+    return linears, activations

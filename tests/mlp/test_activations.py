@@ -1,0 +1,87 @@
+"""Each activation and its slope, on every half value, against float64."""
+
+import math
+
+import pytest
+import torch
+
+import halfwise as hw
+from halfwise._backends.cpu.activation_backward import activation_backward
+from tests.guarded import guarded
+from tests.oracle import ACTIVATIONS, UNIT_ROUNDOFF, assert_rounded_once, exact_product, operands
+
+each_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
+FLOAT32_TINY = 2.0**-149
+
+
+def every_finite(dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    return values[values.isfinite()]
+
+
+def float32_slack(exact, x):
+    """A few roundings, and that of x² in the Gaussian's exponent. Tails are scaled by x after underflow."""
+    size = x.double().abs().clamp(max=128)
+    return (16 + size.clamp(max=15) ** 2) * UNIT_ROUNDOFF * exact.abs() + (1 + size) * FLOAT32_TINY
+
+
+@pytest.mark.usefixtures("own_kernels")
+@each_activation
+def test_every_input(isa, dtype, activation):
+    x = every_finite(dtype)
+    result = hw.linear(x.new_ones(1), x[:, None], activation=activation)
+    exact = ACTIVATIONS[activation](x.double())
+    assert_rounded_once(result, exact, float32_slack(exact, x))
+
+
+@each_activation
+@pytest.mark.parametrize("onednn", [False, True])
+def test_nan_and_infinity(dtype, activation, onednn, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    x = torch.tensor([torch.nan, torch.inf, -torch.inf] * 11, dtype=dtype)[:, None]
+    result = hw.linear(x, x.new_ones(20, 1), activation=activation)
+    expected = ACTIVATIONS[activation](x.double()).to(dtype).expand(-1, 20)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+SLOPES_FROM_KEPT = {
+    "relu": lambda y: ((y > 0).double(), 0),
+    "sigmoid": lambda y: (y, -y * y),
+    "tanh": lambda y: (torch.ones_like(y), -y * y),
+    "gelu": lambda x: (torch.erfc(-x / math.sqrt(2)) / 2, x * torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)),
+    "silu": lambda x: (x.sigmoid(), x * x.sigmoid() * (-x).sigmoid()),
+}
+
+
+@pytest.mark.parametrize("activation", SLOPES_FROM_KEPT)
+def test_every_slope(isa, dtype, activation):
+    kept = every_finite(dtype)
+    kept = kept[kept.abs() <= 1] if activation in ("sigmoid", "tanh") else kept
+    grad = torch.rand(kept.shape).to(dtype)
+    first, second = SLOPES_FROM_KEPT[activation](kept.double())
+    slack = float32_slack(grad * (first.abs() + abs(second)), kept)
+    assert_rounded_once(activation_backward(grad, kept, activation)[0], grad * (first + second), slack)
+
+
+def test_backward_stays_in_bounds_and_sums_in_float32(isa, dtype, set_threads):
+    for rows, columns in [*((3, columns) for columns in range(1, 36)), (5000, 70), (9, 4500)]:
+        grad, kept = torch.randint(0, 4, (2, rows, columns)).to(dtype)
+        for side, threads in (("start", 1), ("end", 3)):
+            set_threads(threads)
+            result, sums = activation_backward(guarded(grad, side), guarded(kept, side), "relu")
+            assert torch.equal(result, grad * (kept > 0))
+            assert torch.equal(sums, result.double().sum(0).float().to(dtype))
+
+
+@each_activation
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_layer_rounds_once_on_every_route(dtype, activation, onednn, training, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    for m, n, k, layout in [(37, 45, 24, "NT"), (3, 45, 40, "NT"), (3, 45, 24, "NN"), (45, 2, 24, "SS")]:
+        x, b = operands(m, n, k, dtype, layout)
+        x, bias = x.mul_(0.25).requires_grad_(training), torch.randn(2 * n).to(dtype)[::2]
+        before, slack = exact_product(x, b, bias)
+        # No activation's slope is above 1.13.
+        slack = 1.13 * slack + 16 * UNIT_ROUNDOFF * (1 + before.abs())
+        assert_rounded_once(hw.linear(x, b.t(), bias, activation), ACTIVATIONS[activation](before), slack)

@@ -1,0 +1,338 @@
+"""`hw.mlp`."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import gradcheck, gradgradcheck
+from torch.func import grad, jacfwd, jacrev, jvp, vmap
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import halfwise as hw
+from tests.oracle import ACTIVATIONS, UNIT_ROUNDOFF, half_ulp
+
+each_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
+
+
+def stack(sizes, dtype, rows=(11,), bias=True):
+    """The input, the weights and the biases, as one flat list of leaves."""
+    tensors = [torch.randn(*rows, sizes[0])]
+    tensors += [torch.randn(after, before) / before**0.5 for before, after in itertools.pairwise(sizes)]
+    tensors += [torch.randn(size) for size in sizes[1:]] * bias
+    return [tensor.to(dtype).requires_grad_() for tensor in tensors]
+
+
+def split(tensors):
+    weights = [tensor for tensor in tensors[1:] if tensor.dim() == 2]
+    return tensors[0], weights, tensors[1 + len(weights) :] or [None] * len(weights)
+
+
+def fused(activation="relu", last=False):
+    return lambda *tensors: hw.mlp(*split(tensors), activation, activate_last=last)
+
+
+def plain(activation="relu", last=False):
+    def forward(*tensors):
+        x, weights, biases = split(tensors)
+        for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+            x = F.linear(x, weight, bias)
+            x = ACTIVATIONS[activation](x) if last or layer < len(weights) - 1 else x
+        return x
+
+    return forward
+
+
+def with_gradients(function, tensors, upstream):
+    output = function(*tensors)
+    return [output, *torch.autograd.grad(output, tensors, upstream)]
+
+
+def exact_with_bounds(tensors, upstream, activation, last):
+    """float64's output and gradients, each with a running bound on the error in the tensors' dtype."""
+    dtype = upstream.dtype
+    x, weights, biases = split([tensor.detach().double() for tensor in tensors])
+
+    def stored(value, error):
+        return value, error + half_ulp(value.abs() + error, dtype)
+
+    def times(left, right):
+        (a, a_error), (b, b_error) = left, right
+        reach = (a.abs() + a_error) @ (b.abs() + b_error)
+        return a @ b, reach * (1 + a.shape[-1] * UNIT_ROUNDOFF) - a.abs() @ b.abs()
+
+    inputs, slopes = [(x, torch.zeros_like(x))], []
+    for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        name = activation if last or layer < len(weights) - 1 else "none"
+        before, error = times(inputs[-1], (weight.t(), 0 * weight.t()))
+        before = before if bias is None else before + bias
+        error = error + 16 * UNIT_ROUNDOFF * (1 + before.abs())
+        after, slope = jvp(ACTIVATIONS[name], (before,), (torch.ones_like(before),))
+        # Slopes are at most 1.13, and move at most twice as fast as the tensor that they are taken from.
+        inputs.append(stored(after, 1.13 * error))
+        kept_error = stored(before, error)[1] if name in ("gelu", "silu") else inputs[-1][1]
+        slope_error = {"none": 0 * error, "relu": (before.abs() <= kept_error).double()}.get(
+            name, 2 * kept_error
+        )
+        slopes.append((slope, slope_error))
+
+    flowing, weight_grads, bias_grads = (upstream.double(), 0 * upstream.double()), [], []
+    for weight, (slope, slope_error), layer_input in reversed(
+        list(zip(weights, slopes, inputs, strict=False))
+    ):
+        value, error = flowing
+        flowing = stored(value * slope, error * (slope.abs() + slope_error) + value.abs() * slope_error)
+        transposed = flowing[0].t(), flowing[1].t()
+        weight_grads.insert(0, stored(*times(transposed, layer_input)))
+        bias_grads.insert(
+            0, stored(*times(transposed, (torch.ones(len(x)).double(), torch.zeros(len(x)).double())))
+        )
+        flowing = stored(*times(flowing, (weight, 0 * weight)))
+    return [inputs[-1], flowing, *weight_grads, *bias_grads][: 1 + len(tensors)]
+
+
+def count_outside(results, bounded):
+    pairs = zip(results, bounded, strict=True)
+    return [int((~((result - exact).abs() <= bound)).sum()) for result, (exact, bound) in pairs]
+
+
+@each_activation
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("last", [True, False])
+@pytest.mark.parametrize("working", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("sizes", [[10, 9], [10, 19, 12, 9]], ids=["one", "three"])
+def test_output_and_every_gradient_against_float64(
+    sizes, working, activation, bias, last, onednn, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    tensors = stack(sizes, working, bias=bias)
+    upstream = torch.randn(11, 9).to(working)
+    results = with_gradients(fused(activation, last), tensors, upstream)
+    bounded = exact_with_bounds(tensors, upstream, activation, last)
+    wide = with_gradients(plain(activation, last), [tensor.double() for tensor in tensors], upstream.double())
+    assert_close([exact for exact, _ in bounded], wide)
+    assert {result.dtype for result in results} == {working}
+    assert not any(count_outside(results, bounded))
+
+
+def test_those_bounds_reject_a_wrong_activation():
+    tensors, upstream = stack([10, 9], torch.bfloat16), torch.randn(11, 9).bfloat16()
+    results = with_gradients(fused("silu", True), tensors, upstream)
+    assert all(count_outside(results, exact_with_bounds(tensors, upstream, "gelu", True)))
+
+
+@each_activation
+@pytest.mark.parametrize(
+    ("last", "bias", "rows"), [(True, True, (2, 3)), (False, False, ()), (False, True, (4,))]
+)
+def test_derivatives_match_finite_differences(activation, last, bias, rows):
+    tensors = stack([3, 5, 4, 2], torch.float64, rows, bias)
+    assert_close(fused(activation, last)(*tensors), plain(activation, last)(*tensors))
+    assert gradcheck(fused(activation, last), tensors, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(fused(activation, last), tensors, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh", "gelu", "silu"])
+@pytest.mark.parametrize("position", [0, 2, 3])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda t: vmap(f, -1)(torch.stack([t, 2 * t], -1)),
+        lambda f: lambda t: vmap(grad(f))(torch.stack([t, 2 * t])),
+        lambda f: grad(lambda t: vmap(f)(torch.stack([t, 2 * t])).sum()),
+        lambda f: jacfwd(jacrev(f)),
+        lambda f: jacfwd(jacfwd(f)),
+    ],
+    ids=["vmap", "vmap-grad", "grad-vmap", "fwd-rev", "fwd-fwd"],
+)
+def test_func_transforms(activation, position, transform):
+    tensors = [tensor.detach() for tensor in stack([3, 4, 2], torch.float64, (2,))]
+
+    def loss(function):
+        return lambda t: function(*tensors[:position], t, *tensors[position + 1 :]).sin().sum()
+
+    ours, theirs = (transform(loss(make(activation, True)))(tensors[position]) for make in (fused, plain))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "gelu"])
+def test_a_gradient_penalty_in_half(dtype, activation):
+    def penalty_gradients(function, tensors):
+        (slope,) = torch.autograd.grad(function(*tensors).sum(), tensors[0], create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), tensors[1:4])
+
+    tensors = stack([10, 19, 9], dtype)
+    exact = penalty_gradients(plain(activation), [tensor.double() for tensor in tensors])
+    for result, expected in zip(penalty_gradients(fused(activation), tensors), exact, strict=True):
+        # About eight roundings lie on any path.
+        assert (result - expected).norm() <= 8 * torch.finfo(dtype).eps / 2 * expected.norm()
+
+
+def test_leading_dimensions_and_strides_change_no_bit(dtype, own_kernels):
+    x, *parameters = stack([12, 19, 10], dtype, (5, 4))
+    upstream = torch.randn(10, 5, 4).to(dtype).permute(1, 2, 0)
+    scattered = x.detach().permute(2, 1, 0).contiguous().permute(2, 1, 0).requires_grad_()
+    results = with_gradients(fused("gelu", True), [scattered, *parameters], upstream)
+    flat = with_gradients(fused("gelu", True), [x.flatten(0, 1), *parameters], upstream.flatten(0, 1))
+    assert all(torch.equal(a.flatten(), b.flatten()) for a, b in zip(results, flat, strict=True))
+
+
+@pytest.mark.parametrize(("sizes", "rows"), [([3, 4, 2], (0,)), ([3, 4, 2], (2, 0)), ([3, 0, 2], (5,))])
+def test_empty(dtype, sizes, rows):
+    tensors = [
+        torch.ones(*rows, 3),
+        torch.ones(sizes[1], 3),
+        torch.ones(2, sizes[1]),
+        torch.ones(sizes[1]),
+        torch.ones(2),
+    ]
+    tensors = [tensor.to(dtype).requires_grad_() for tensor in tensors]
+    upstream = torch.ones(*rows, 2, dtype=dtype)
+    assert_close(*(with_gradients(make("sigmoid", True), tensors, upstream) for make in (fused, plain)))
+
+
+def test_one_node_that_can_run_twice_and_whose_output_can_change(dtype):
+    tensors = stack([10, 19, 9], dtype)
+    output = fused()(*tensors)
+    assert {type(node).__name__ for node, _ in output.grad_fn.next_functions} == {"AccumulateGrad"}
+    loss = output.mul_(2).sum()
+    assert_close(
+        torch.autograd.grad(loss, tensors, retain_graph=True),
+        torch.autograd.grad(loss, tensors),
+        rtol=0,
+        atol=0,
+    )
+
+
+class Products(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op is torch.ops.halfwise.matmul.default
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    ("trained", "products"), [([0], 3), ([3], 1), ([1], 3), ([6], 0), ([5], 1), ([1, 2, 3], 5)]
+)
+def test_backward_computes_only_what_is_needed(trained, products):
+    tensors = stack([5, 6, 7, 8], torch.float64)
+    expected = with_gradients(plain(), tensors, torch.ones(11, 8))[1:]
+    tensors = [tensor.detach().requires_grad_(i in trained) for i, tensor in enumerate(tensors)]
+    loss = fused()(*tensors).sum()
+    with Products() as seen:
+        loss.backward()
+    assert seen.count == products
+    assert_close([tensors[i].grad for i in trained], [expected[i] for i in trained])
+
+
+@each_activation
+def test_half_of_float32s_activations_are_kept(dtype, activation):
+    def kept_bytes(function, tensors):
+        sizes = {}
+
+        def note(tensor):
+            if len(tensor) == 64:
+                sizes[tensor.data_ptr()] = tensor.nbytes
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            output = function(*tensors)
+        return sum(sizes.values()), output
+
+    def sequential(x, *parameters):
+        return F.linear(
+            getattr(F, activation, ACTIVATIONS["none"])(F.linear(x, *parameters[::2])), *parameters[1::2]
+        )
+
+    half, wide = (stack([10, 19, 9], each, (64,)) for each in (dtype, torch.float32))
+    assert 2 * kept_bytes(fused(activation), half)[0] == kept_bytes(sequential, wide)[0]
+
+
+def test_autocast_computes_in_the_active_dtype_and_gives_float32_gradients(dtype):
+    tensors, upstream = stack([10, 19, 9], torch.float32), torch.randn(11, 9).to(dtype)
+    expected = with_gradients(fused("silu"), [tensor.to(dtype) for tensor in tensors], upstream)
+    with torch.autocast("cpu", dtype):
+        output = fused("silu")(*tensors)
+        assert fused()(*stack([3, 4], torch.float64)).dtype == torch.float64
+    with torch.autocast("cpu", torch.float16 if dtype == torch.bfloat16 else torch.bfloat16):
+        gradients = torch.autograd.grad(output, tensors, upstream)
+    assert_close(
+        [output, *gradients], [expected[0], *(gradient.float() for gradient in expected[1:])], rtol=0, atol=0
+    )
+
+
+def test_overflow_reaches_the_scaler_as_infinity():
+    tensors = stack([10, 19, 9], torch.float32)
+    optimizer, scaler = torch.optim.SGD(tensors[1:], lr=0.1), torch.amp.GradScaler("cpu", init_scale=2.0**14)
+    initial, stepped, overflowed = tensors[1].clone(), [], []
+    for _ in range(8):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            scaler.scale(fused()(*tensors).float().sum()).backward()
+        overflowed.append(any(tensor.grad.isinf().any() for tensor in tensors[1:]))
+        scaler.step(optimizer)
+        scaler.update()
+        stepped.append(not torch.equal(tensors[1], initial))
+    assert overflowed[0]
+    assert stepped.index(True) == overflowed.index(False)
+    assert tensors[1].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("activation", "last", "keep"), [("relu", False, True), ("gelu", True, True), ("tanh", True, False)]
+)
+def test_opcheck(activation, last, keep):
+    x, weights, biases = split(stack([10, 19, 9], torch.bfloat16, (2, 6)))
+    results = torch.library.opcheck(
+        torch.ops.halfwise.mlp, (x, weights, [biases[0], None], activation, last, keep)
+    )
+    assert set(results.values()) == {"SUCCESS"}
+    results = torch.library.opcheck(torch.ops.halfwise.activation_backward, (x, x.detach().cos(), activation))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_sparse_subclass_and_meta_inputs():
+    class Tagged(torch.Tensor):
+        pass
+
+    x, *parameters = (tensor.detach() for tensor in stack([5, 6, 7], torch.float32))
+    assert_close(fused()(x.to_sparse(), *parameters), plain()(x, *parameters))
+    assert type(fused()(x.as_subclass(Tagged), *parameters)) is Tagged
+    assert fused()(*(tensor.to("meta") for tensor in (x, *parameters))).shape == (11, 7)
+
+
+def test_linear_with_an_activation_takes_pytorchs_shapes_and_errors():
+    x, weight, bias = torch.randn(3, 4), torch.randn(5, 4), torch.randn(3, 1)
+    assert_close(hw.linear(x, weight, bias, "tanh"), F.linear(x, weight, bias).tanh())
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        hw.linear(x, weight.t(), None, "tanh")
+    with pytest.raises(ValueError, match="linear: unknown activation 'swish'"):
+        hw.linear(x, weight, activation="swish")
+
+
+X, W0, W1 = torch.ones(2, 3), torch.ones(4, 3), torch.ones(5, 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((X, []), ValueError, "the stack is empty"),
+        ((X, W0), TypeError, "weights is one tensor"),
+        ((X, [W1]), ValueError, r"layer 0's weight is \[5, 4\].* x has 3 features"),
+        ((X, [W0, W0]), ValueError, r"layer 1's weight is \[4, 3\].* layer 0 gives 4 features"),
+        ((X, [W0, W1], [None]), ValueError, "2 weights but 1 biases"),
+        ((X, [W0, W1], [None, X[0]]), ValueError, r"layer 1's bias is \[3\], but its weight has 5 rows"),
+        ((X, [W0], None, "swish"), ValueError, "unknown activation 'swish'; choose from none, relu"),
+        ((X, [W0, W1.half()]), RuntimeError, "layer 1's weight is torch.float16 .* x is torch.float32"),
+        ((X, [W0], [W1[0].double()]), RuntimeError, "layer 0's bias is torch.float64"),
+        ((X, [W0.to("meta")]), RuntimeError, "layer 0's weight is .* on meta, but x is .* on cpu"),
+        ((X.long(), [W0.long()]), ValueError, "floating point .* torch.int64"),
+        ((X[0, 0], [W0]), ValueError, "at least 1-D"),
+    ],
+)
+def test_errors_name_the_layer_and_the_values(arguments, error, message):
+    with pytest.raises(error, match=message):
+        hw.mlp(*arguments)
