@@ -1,0 +1,27 @@
+"""What Dynamo and symbolic shapes need to be told, without importing either before it is in use."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which takes a second to import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def sizes_differ(first: int, second: int) -> bool:
+    """`first != second`. Sizes that depend on data are taken to be equal, and checked when they are known."""
+    differ: Any = first != second
+    if isinstance(differ, bool):
+        return differ
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if guard_or_false(differ):
+        return True
+    torch._check(first == second)
+    return False
