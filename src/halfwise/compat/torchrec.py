@@ -1,0 +1,143 @@
+"""TorchRec's regrouping of `KeyedTensor`s. TorchRec itself is never imported."""
+
+import enum
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from .._ops.regroup import regroup_op
+from .._ops.regroup_rules import check_list, promoted
+from .._regroup_plan.keys import Duplicates, frozen, plan_text
+
+__all__ = ["KTRegroupAsDict", "regroup", "regroup_as_dict"]
+
+# By the values of TorchRec's `DataType`. Its INT4 and INT2 are not dtypes that a tensor can be cast to.
+_DATA_TYPES = {
+    "FP32": torch.float32,
+    "FP16": torch.float16,
+    "BF16": torch.bfloat16,
+    "NFP8": torch.float8_e4m3fn,
+    "INT64": torch.int64,
+    "INT32": torch.int32,
+    "INT8": torch.int8,
+    "UINT8": torch.uint8,
+}
+
+
+class _KeyedTensor(Protocol):
+    def keys(self) -> Sequence[str]: ...
+    def length_per_key(self) -> Sequence[int]: ...
+    def values(self) -> torch.Tensor: ...
+    def key_dim(self) -> int: ...
+
+
+def regroup(keyed_tensors: Sequence[_KeyedTensor], groups: Sequence[Sequence[str]]) -> list[torch.Tensor]:
+    """`KeyedTensor.regroup`. A key that is defined twice means its last definition."""
+    values, keys, lengths, key_dim = _unpack(keyed_tensors)
+    plan = plan_text(*frozen(keys, lengths, groups), "last")
+    mixed = any(value.dtype != values[0].dtype for value in values)
+    return regroup_op(values, plan, _dtype_of_used(values, keys, groups) if mixed else None, key_dim)
+
+
+def regroup_as_dict(
+    keyed_tensors: Sequence[_KeyedTensor], groups: Sequence[Sequence[str]], keys: Sequence[str]
+) -> dict[str, torch.Tensor]:
+    """`KeyedTensor.regroup_as_dict`: `keys` names the groups."""
+    _check_names(groups, keys)
+    return dict(zip(keys, regroup(keyed_tensors, groups), strict=True))
+
+
+class KTRegroupAsDict(torch.nn.Module):
+    """`regroup_as_dict` as a module. It keeps its plan for as long as the keys and lengths stay the same.
+
+    `emb_dtype` is a member of TorchRec's `DataType`, or a `torch.dtype`. `multi_device` is accepted and not
+    needed: the plan is on no device.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Sequence[str]],
+        keys: Sequence[str],
+        emb_dtype: enum.Enum | torch.dtype | None = None,
+        multi_device: bool = False,
+    ) -> None:
+        super().__init__()
+        _check_names(groups, keys)
+        _, _, self._groups = frozen((), (), groups)
+        self._names = tuple(keys)
+        self._dtype = _as_dtype(emb_dtype)
+        self._planned: tuple[object, str] | None = None
+
+    def forward(self, keyed_tensors: Sequence[_KeyedTensor]) -> dict[str, torch.Tensor]:
+        values, keys, lengths, key_dim = _unpack(keyed_tensors)
+        dtype = self._dtype
+        if dtype is None and any(value.dtype != values[0].dtype for value in values):
+            dtype = _dtype_of_used(values, keys, self._groups)
+        elif dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            values = [value.detach() for value in values]  # integers have no derivative
+        outputs = regroup_op(values, self._plan(keys, lengths, key_dim), dtype, key_dim)
+        return dict(zip(self._names, outputs, strict=True))
+
+    def clear_cache(self) -> None:
+        self._planned = None
+
+    def _plan(self, keys: list[list[str]], lengths: list[list[int]], key_dim: int) -> str:
+        # TorchRec's module refuses a key that is defined twice only along the first dimension.
+        duplicates: Duplicates = "last" if key_dim == 1 else "error"
+        if torch.compiler.is_compiling():
+            return plan_text(*frozen(keys, lengths, self._groups), duplicates)
+        planned = self._planned
+        # Comparing lists is several times quicker than hashing them for the shared cache.
+        if planned is None or planned[0] != (keys, lengths, key_dim):
+            plan = plan_text(*frozen(keys, lengths, self._groups), duplicates)
+            planned = self._planned = ((keys, lengths, key_dim), plan)
+        return planned[1]
+
+
+def _unpack(
+    keyed_tensors: Sequence[_KeyedTensor],
+) -> tuple[list[torch.Tensor], list[list[str]], list[list[int]], int]:
+    """The values, copies of the keys and lengths, and the `key_dim` that all of them share."""
+    if not isinstance(keyed_tensors, list | tuple):
+        raise TypeError(f"regroup: keyed_tensors must be a list, but is a {type(keyed_tensors).__name__}")
+    for number, keyed in enumerate(keyed_tensors):
+        if not hasattr(keyed, "key_dim"):
+            raise TypeError(
+                f"regroup: keyed_tensors[{number}] must be a KeyedTensor, but is a {type(keyed).__name__}"
+            )
+        if keyed.key_dim() != keyed_tensors[0].key_dim():
+            raise ValueError(
+                f"regroup: keyed_tensors[{number}] has key_dim {keyed.key_dim()}, "
+                f"but keyed_tensors[0] has {keyed_tensors[0].key_dim()}"
+            )
+    values = [keyed.values() for keyed in keyed_tensors]
+    check_list(values)
+    keys = [list(keyed.keys()) for keyed in keyed_tensors]
+    lengths = [list(keyed.length_per_key()) for keyed in keyed_tensors]
+    return values, keys, lengths, keyed_tensors[0].key_dim()
+
+
+def _dtype_of_used(
+    values: Sequence[torch.Tensor], keys: Sequence[Sequence[str]], groups: Sequence[Sequence[str]]
+) -> torch.dtype | None:
+    """In TorchRec, an input that no group takes a key from has no say in the promotion."""
+    owners = {key: number for number, names in enumerate(keys) for key in names}
+    used = sorted({owners[key] for group in groups for key in group if key in owners})
+    return promoted([values[number].dtype for number in used]) if used else None
+
+
+def _check_names(groups: Sequence[Sequence[str]], keys: Sequence[str]) -> None:
+    if len(groups) != len(keys):
+        raise ValueError(f"regroup: there are {len(groups)} groups, but {len(keys)} keys to name them")
+
+
+def _as_dtype(emb_dtype: enum.Enum | torch.dtype | None) -> torch.dtype | None:
+    if emb_dtype is None or isinstance(emb_dtype, torch.dtype):
+        return emb_dtype
+    if not isinstance(emb_dtype, enum.Enum) or emb_dtype.value not in _DATA_TYPES:
+        raise ValueError(
+            f"regroup: emb_dtype must be a torch.dtype or a DataType among {', '.join(_DATA_TYPES)}, "
+            f"but is {emb_dtype!r}"
+        )
+    return _DATA_TYPES[emb_dtype.value]

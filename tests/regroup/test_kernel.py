@@ -1,0 +1,154 @@
+"""The CPU kernel on every instruction set, at every remainder, and the reference back end beside it."""
+
+import mmap
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import halfwise as hw
+from halfwise._backends import regroup as backend
+from halfwise._backends.reference import regroup as reference
+from halfwise._regroup_plan.plan import parse, transposed
+from tests.guarded import guarded
+from tests.regroup.oracle import (
+    LAYOUTS,
+    SMALL,
+    assert_same_bits,
+    numbers,
+    random_bits,
+    shuffled,
+    sliced,
+    specs,
+    summed_gradients,
+)
+
+# Every width of move, with and without a step back, for the widest vectors and the narrowest elements.
+REMAINDERS = shuffled([[*range(1, 70)], [127, 128, 129, 255, 256, 257, 513]], repeats=30)
+
+
+def plan_of(spec):
+    return parse(hw.nn.Regroup(*spec)._plan)
+
+
+def fill(run, values, plan, dtype, key_dim=1, place=lambda x: x):
+    """The results of a back end, written over a pattern that shows any element it skips."""
+    batch = values[0].shape[0]
+    outputs = [
+        random_bits((batch, width) if key_dim else (width, batch), dtype) for width in plan.output_widths
+    ]
+    outputs = [place(output) for output in outputs]
+    run([place(value if key_dim else value.T) for value in values], outputs, plan, key_dim)
+    return [output if key_dim else output.T for output in outputs]
+
+
+def between_guards(values, plan, dtype, key_dim=1):
+    results = [
+        fill(backend.regroup, values, plan, dtype, key_dim, lambda x, side=side: guarded(x, side))
+        for side in ("start", "end")
+    ]
+    assert_same_bits(*results)
+    return results[0]
+
+
+@pytest.mark.parametrize("kind", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128], ids=str)
+def test_copies_stay_in_bounds(isa, kind):
+    for layout in LAYOUTS.values():
+        values = [layout(random_bits((3, sum(row)), kind)) for row in REMAINDERS.lengths]
+        assert_same_bits(between_guards(values, plan_of(REMAINDERS), kind), sliced(values, *REMAINDERS))
+
+
+@pytest.mark.parametrize("length", [1, 3, 8, 31, 64, 100, 300])
+def test_a_key_that_fills_its_tensor_stays_in_bounds(isa, length):
+    spec = shuffled([[length], [length]])
+    values = spec.values(1, torch.bfloat16)
+    assert_same_bits(between_guards(values, plan_of(spec), torch.bfloat16), sliced(values, *spec))
+
+
+@pytest.mark.parametrize("key_dim", [0, 1])
+def test_sums_stay_in_bounds(isa, key_dim):
+    plan, kind = transposed(plan_of(REMAINDERS)), (torch.float16, torch.bfloat16)[key_dim]
+    for layout in LAYOUTS.values():
+        grads = [layout(numbers((5, width), kind)) for width in plan.input_widths]
+        expected = [x.to(kind) for x in summed_gradients(grads, REMAINDERS, 5, torch.float32)]
+        assert_same_bits(between_guards(grads, plan, kind, key_dim), expected)
+
+
+def test_conversions_of_every_half_value_and_every_tie(isa, dtype):
+    other = torch.float16 if dtype is torch.bfloat16 else torch.bfloat16
+    patterns = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32).to(torch.int16)
+    ordered = patterns.view(dtype).double()
+    ties = ((ordered + ordered.roll(1)) / 2).float()
+    near = torch.cat([ties, *(ties.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf))])
+    values = [patterns.view(other).view(8, -1), near.view(8, -1)]
+    spec = shuffled([[*range(1, 128), 64], [3 * 8192 - 37, 37]])
+    outputs = fill(backend.regroup, values, plan_of(spec), dtype, place=lambda x: guarded(x, "end"))
+    expected = sliced([value.to(dtype) for value in values], *spec)
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert torch.equal(output.isnan(), wanted.isnan())
+        assert_same_bits([output[~wanted.isnan()]], [wanted[~wanted.isnan()]])
+
+
+@pytest.mark.parametrize("key_dim", [0, 1])
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize(
+    ("batch", "lengths"),
+    [
+        (1, [[100_003, 7], [64] * 900]),
+        (3, [[50_001], [3, 9001]]),
+        (1031, [[16] * 13, [5] * 9]),
+        (99_001, [[1, 2]]),
+    ],
+)
+def test_tasks_cover_the_outputs(set_threads, threads, batch, lengths, key_dim):
+    set_threads(threads)
+    spec = shuffled(lengths, repeats=1)
+    values = spec.values(batch)
+    for layout in (LAYOUTS["contiguous"], LAYOUTS["transposed"]):
+        outputs = fill(backend.regroup, [layout(x) for x in values], plan_of(spec), torch.float32, key_dim)
+        assert_same_bits(outputs, sliced(values, *spec))
+
+
+@pytest.mark.skipif(sys.maxsize < 1 << 33, reason="needs 64-bit addresses")
+def test_offsets_beyond_32_bits(tmp_path):
+    width = (1 << 32) + 8
+    with (tmp_path / "sparse").open("w+b") as file:  # only the pages that are touched exist
+        file.truncate(2 * width)
+        value = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).view(2, width)
+    value[:, -8:] = torch.arange(1, 17).view(2, 8)
+    (output,) = hw.regroup([value], [["wide", "last"]], [[width - 8, 8]], [["last"]])
+    assert output.flatten().tolist() == list(range(1, 17))
+
+
+def test_calls_from_several_threads():
+    def work(batch):
+        spec = shuffled([[batch, 3, 40]], repeats=batch)
+        values = spec.values(batch)
+        return hw.regroup(values, *spec), sliced(values, *spec)
+
+    with ThreadPoolExecutor(4) as pool:
+        for outputs, expected in pool.map(work, range(1, 60)):
+            assert_same_bits(outputs, expected)
+
+
+@given(specs(), st.integers(0, 4), st.sampled_from([torch.bfloat16, torch.float32]), st.integers(0, 1))
+def test_the_reference_back_end(spec, batch, target, key_dim):
+    plan, values = plan_of(spec), spec.values(batch, torch.bfloat16)
+    outputs = fill(reference.regroup, values, plan, target, key_dim)
+    assert_same_bits(outputs, [x.to(target) for x in sliced(values, *spec)])
+    grads = [torch.randn_like(output) for output in outputs]
+    expected = [x.bfloat16() for x in summed_gradients(grads, spec, batch, torch.float32)]
+    assert_same_bits(fill(reference.regroup, grads, transposed(plan), torch.bfloat16, key_dim), expected)
+
+
+def test_the_reference_back_end_touches_only_the_values_device():
+    plan = transposed(plan_of(SMALL))
+    values, outputs = (
+        [torch.empty(2, width, device="meta") for width in widths]
+        for widths in (plan.input_widths, plan.output_widths)
+    )
+    backend.regroup(values, outputs, plan, 1)
+    assert all(output._version > 0 for output in outputs)
