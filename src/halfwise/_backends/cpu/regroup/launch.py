@@ -23,6 +23,8 @@ _TASK_BYTES = 128 << 10
 _TASKS_A_WORKER = 8
 # A block of the outputs and what it is read from fit in the smallest L1 cache together.
 _BLOCK_BYTES = 16 << 10
+# Wide rows overflow it anyway. Taken singly, each key is a cache miss that the prefetchers cannot foresee.
+_FEWEST_BLOCK_ROWS = 16
 # From a transposed input, a block uses all of each cache line that it touches.
 _STRIDED_BLOCK_ROWS = 64
 
@@ -94,7 +96,7 @@ def _cut(
     if key_dim == 1:
         task_rows = _ceil_div(rows, wanted)
         task_columns = _ceil_div(columns, _ceil_div(wanted, rows))
-        block_rows = max(1, _BLOCK_BYTES // (task_columns * dtype.itemsize))
+        block_rows = max(_FEWEST_BLOCK_ROWS, _BLOCK_BYTES // (task_columns * dtype.itemsize))
     else:
         task_columns = _ceil_div(columns, wanted)
         block_rows = task_rows = _ceil_div(rows, _ceil_div(wanted, columns))
