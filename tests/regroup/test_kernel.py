@@ -1,8 +1,10 @@
 """The CPU kernel on every instruction set, at every remainder, and the reference back end beside it."""
 
 import mmap
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,6 +123,19 @@ def test_offsets_beyond_32_bits(tmp_path):
     value[:, -8:] = torch.arange(1, 17).view(2, 8)
     (output,) = hw.regroup([value], [["wide", "last"]], [[width - 8, 8]], [["last"]])
     assert output.flatten().tolist() == list(range(1, 17))
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+def test_a_large_output_asks_for_huge_pages():
+    value = torch.randn(9, 1 << 17)
+    (output,) = hw.regroup([value], [["a"]], [[1 << 17]], [["a"]])
+    assert torch.equal(output, value)
+    regions = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    middle = output.data_ptr() + output.nbytes // 2
+    (flags,) = (flags for start, end, flags in regions if int(start, 16) <= middle < int(end, 16))
+    assert "hg" in flags.split()
 
 
 def test_calls_from_several_threads():

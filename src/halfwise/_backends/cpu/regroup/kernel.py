@@ -97,9 +97,14 @@ class _Rectangle:
     def moves(self, widest: int, step: Value) -> Iterator[tuple[Value, Value, int]]:
         """A loop over each move's line, index and width. `step` is the largest of the operands'."""
         for width in _widths(select(step > 1, 1, self.length), widest):
-            for line in loop(0, self.lines):
+            if width == widest:
+                for line in loop(0, self.lines):
+                    for index in loop(0, self.length, width):
+                        yield line, minimum(index, self.length - width), width
+            else:  # a line takes one or two moves, so the inner loop is the one over lines
                 for index in loop(0, self.length, width):
-                    yield line, minimum(index, self.length - width), width
+                    for line in loop(0, self.lines):
+                        yield line, minimum(index, self.length - width), width
 
 
 def _widths(limit: Value, widest: int) -> Iterator[int]:

@@ -14,6 +14,7 @@ from ..jit import Kernel, Schedule
 from ..storage import address, extent
 from .arguments import RUN_FIELDS, Partition, Variant, runs_and_terms
 from .kernel import regroup_runs
+from .pages import prefer_huge_pages
 
 _CONVERTED = frozenset((torch.float32, *HALF_DTYPES))
 
@@ -56,7 +57,9 @@ def regroup(
     if launch.kernel is None:
         return False
     addresses.append(_ZEROS.buffer_info()[0])
-    addresses.extend([output.data_ptr() for output in outputs])
+    for output in outputs:
+        addresses.append(output.data_ptr())
+        prefer_huge_pages(addresses[-1], output.nbytes)
     launch.kernel.launch(launch.schedule, (addresses.buffer_info()[0], *launch.arguments))
     return True
 
