@@ -65,6 +65,12 @@ def test_a_storage_that_was_freed(kind, kept_bytes):
         hw.regroup([FIRST, freed], KEYS, LENGTHS, GROUPS)
 
 
+def test_a_nested_tensor():
+    nested = torch.nested.nested_tensor(list(SECOND), layout=torch.jagged)
+    with pytest.raises(TypeError, match=r"values\[1\] must be dense, but is a nested tensor"):
+        hw.regroup([FIRST, nested], KEYS, LENGTHS, GROUPS)
+
+
 def test_a_key_dim_that_does_not_exist():
     with pytest.raises(ValueError, match="key_dim must be 0 or 1, but is 2"):
         torch.ops.halfwise.regroup([FIRST], "[[3],[]]", None, 2)

@@ -19,6 +19,8 @@ def check_list(values: Sequence[torch.Tensor]) -> None:
     for number, value in enumerate(values):
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"regroup: values[{number}] must be a tensor, but is a {type(value).__name__}")
+        if value.is_nested:
+            raise TypeError(f"regroup: values[{number}] must be dense, but is a nested tensor")
 
 
 def promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
