@@ -41,3 +41,17 @@ def round_once(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return values.to(dtype)
     spacing = ulp(values, dtype)
     return ((values / spacing).round() * spacing).to(dtype)
+
+
+def round_to_bf32(values: torch.Tensor) -> torch.Tensor:
+    """The float32 `values` rounded to nearest even at bfloat16's 8 bits, as float32."""
+    return values.bfloat16().float()
+
+
+def round_to_tf32(values: torch.Tensor) -> torch.Tensor:
+    """The float32 `values` rounded to nearest even at TensorFloat-32's 11 bits, as float32."""
+    bits = values.resolve_neg().view(torch.int32)
+    # 13 bits go. Just under half of their range, and one more where the rest is odd, breaks ties to even.
+    rounded = (bits >> 13).bitwise_and_(1).add_(bits).add_(0x0FFF).bitwise_and_(-0x2000).view(torch.float32)
+    # A NaN's payload may carry into its sign, or vanish. A sum is the cheapest way to rule NaNs out.
+    return torch.where(values.isnan(), values, rounded) if values.sum().isnan() else rounded
