@@ -3,24 +3,43 @@
 They are never removed: destroying one while another thread is inside it crashes the process. They sit on
 the BackendSelect key, below autograd and autocast, so they see backward passes, `inference_mode` and
 compiled code, and can hand a call back without holding the GIL.
+
+That key holds one kernel per operator, which has two places: a server, which `enable()` switches, and the
+way back to PyTorch, which the precision modes divert. An empty place costs the other nothing.
 """
 
+import functools
+import threading
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
 from .._internals import dispatch
 from .._internals.dispatch import OpOverload
+from .._internals.modes import CPU_KEYS
 
 # Takes the operator's arguments, all dense CPU tensors. Returns the result, or None to leave it to PyTorch.
 Server = Callable[..., Any]
+
+# Takes PyTorch's kernel, then the operator's arguments, all dense CPU tensors. Returns the result.
+Detour = Callable[..., Any]
 
 active = False
 
 _pending: list[Callable[[torch.library.Library], None]] = []
 _libraries: list[torch.library.Library] = []
+_lock = threading.RLock()
+
+
+class _Override(NamedTuple):
+    set_server: Callable[[Server], None]
+    set_detour: Callable[[Detour | None], None]
+
+
+_overrides: dict[OpOverload, _Override] = {}
 
 
 def at_first_enable(register: Callable[[torch.library.Library], None]) -> None:
@@ -29,28 +48,70 @@ def at_first_enable(register: Callable[[torch.library.Library], None]) -> None:
 
 
 def take_over(op: OpOverload, serve: Server) -> None:
-    at_first_enable(lambda library: library.impl(op, _kernel(op, serve), "BackendSelect", with_keyset=True))
+    at_first_enable(lambda library: _override(op, library).set_server(serve))
 
 
 def install() -> None:
     if not _pending:
         return
-    library = torch.library.Library("aten", "IMPL")
-    _libraries.append(library)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+    with _registering() as library:
         while _pending:
             _pending.pop(0)(library)
 
 
-def _kernel(op: OpOverload, serve: Server) -> Callable[..., Any]:
+def divert(detours: Mapping[OpOverload, Detour]) -> None:
+    """Send the calls that no server takes through `detours`, enabled or not. These replace all others."""
+    with _lock:
+        if new := [op for op in detours if op not in _overrides]:
+            with _registering() as library:
+                for op in new:
+                    _override(op, library)
+        for op, override in _overrides.items():
+            override.set_detour(detours.get(op))
+
+
+@contextmanager
+def _registering() -> Iterator[torch.library.Library]:
+    with _lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        _libraries.append(torch.library.Library("aten", "IMPL"))
+        yield _libraries[-1]
+
+
+def _decline(*arguments: Any, **keywords: Any) -> None:
+    """The server of an operator that is only diverted."""
+
+
+def _override(op: OpOverload, library: torch.library.Library) -> _Override:
+    if op in _overrides:
+        return _overrides[op]
     redispatch, dense_cpu = dispatch.redispatcher(op), dispatch.DENSE_CPU_KEYS
+    serve: Server = _decline
+    hand_back = redispatch
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         if active and keys.raw_repr() == dense_cpu:
             result = serve(*arguments, **keywords)
             if result is not None:
                 return result
-        return redispatch(keys & dispatch.AFTER_BACKEND_SELECT, *arguments, **keywords)
+        return hand_back(keys & dispatch.AFTER_BACKEND_SELECT, *arguments, **keywords)
 
-    return kernel
+    def set_server(server: Server) -> None:
+        nonlocal serve
+        serve = server
+
+    def set_detour(detour: Detour | None) -> None:
+        nonlocal hand_back
+        hand_back = redispatch if detour is None else functools.partial(_take_detour, detour, redispatch)
+
+    library.impl(op, kernel, "BackendSelect", with_keyset=True)
+    _overrides[op] = _Override(set_server, set_detour)
+    return _overrides[op]
+
+
+def _take_detour(
+    detour: Detour, redispatch: Callable[..., Any], keys: Any, /, *arguments: Any, **keywords: Any
+) -> Any:
+    if keys.raw_repr() != CPU_KEYS:
+        return redispatch(keys, *arguments, **keywords)
+    return detour(functools.partial(redispatch, keys), *arguments, **keywords)
