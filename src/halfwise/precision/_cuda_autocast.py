@@ -1,0 +1,146 @@
+"""CUDA's autocast rules for CPU tensors.
+
+The kernels sit on a key of their own, just above the CPU's autocast, and follow that one's switch and
+dtype. They are above autograd, which therefore sees the casts, and they see inside composite operators.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._internals import dispatch, modes
+from ._cuda_rules import NORMS_WITH_DTYPE, RECURRENT_LAYERS, RULES, Rule
+
+
+def installed_rules() -> dict[str, Rule]:
+    """A rule for each operator that either autocast of this PyTorch touches."""
+    on_cuda, on_cpu = map(modes.aten_names_registered_for, ("AutocastCUDA", "AutocastCPU"))
+    if unknown := sorted(on_cuda - RULES.keys()):
+        warnings.warn(
+            f"halfwise does not know CUDA's autocast rule for {', '.join(unknown)} in PyTorch "
+            f"{torch.__version__}, and leaves that to the CPU's autocast",
+            stacklevel=2,
+        )
+    return {
+        **dict.fromkeys(on_cpu - on_cuda, Rule.NONE),
+        **dict.fromkeys(RECURRENT_LAYERS, Rule.LOWER),
+        **{name: RULES[name] for name in on_cuda & RULES.keys()},
+    }
+
+
+@functools.cache
+def install() -> list[torch.library.Library]:
+    """Register the kernels, for good. They do nothing in a thread that has not switched their key on."""
+    rules = installed_rules()
+    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, modes.SPARE_AUTOCAST_KEY)
+    for name, rule in rules.items():
+        aten.impl(name, _kernel(name, rule), modes.SPARE_AUTOCAST_KEY, with_keyset=True)
+    return [everything, aten]
+
+
+def _kernel(name: str, rule: Rule) -> Callable[..., Any]:
+    op = modes.aten_operator(name)
+    redispatch = dispatch.redispatcher(op)
+    call = None if rule is Rule.NONE else _CALLS[rule](name)
+
+    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        if call is None or not torch.is_autocast_enabled("cpu") or not _any_on_cpu(arguments):
+            # Autocast stays on for the operators that this one is made of.
+            return redispatch(modes.below_cpu_autocast(keys), *arguments, **keywords)
+        with modes.skip_cpu_autocast():
+            return call(*arguments, **keywords)
+
+    return kernel
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list):
+            yield from _tensors(value)
+
+
+def _any_on_cpu(arguments: Iterable[Any]) -> bool:
+    return any(tensor.is_cpu for tensor in _tensors(arguments))
+
+
+def _is_eligible(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_floating_point() and tensor.dtype is not torch.float64
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list):
+        return [_cast(item, dtype) for item in value]
+    return value.to(dtype) if isinstance(value, Tensor) and _is_eligible(value) else value
+
+
+def _casting(choose: Callable[[str, tuple[Any, ...]], torch.dtype], name: str) -> Callable[..., Any]:
+    op = modes.aten_operator(name)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return op(*_cast(list(arguments), choose(name, arguments)), **keywords)
+
+    return call
+
+
+def _widest(name: str, arguments: tuple[Any, ...]) -> torch.dtype:
+    widest = lower = torch.get_autocast_dtype("cpu")
+    for tensor in filter(_is_eligible, _tensors(arguments)):
+        if torch.float32 in (widest, tensor.dtype):
+            widest = torch.float32
+        elif tensor.dtype is not lower:
+            raise RuntimeError(
+                f"CUDA's autocast to {lower} refuses a {tensor.dtype} argument of {name} "
+                "(Unexpected floating ScalarType in at::autocast::prioritize)"
+            )
+    return widest
+
+
+def _with_float32_result(name: str) -> Callable[..., Any]:
+    op = modes.aten_operator(name)
+    position = modes.argument_names(op).index("dtype")
+
+    # The dispatcher leaves out a keyword or a last argument that has its default value, here None.
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) <= position and keywords.get("dtype") is None and _is_eligible(arguments[0]):
+            keywords["dtype"] = torch.float32
+        return op(*arguments, **keywords)
+
+    return call
+
+
+def _norm(name: str) -> Callable[..., Any]:
+    defaults = dispatch.argument_defaults(modes.aten_operator(name))
+    op = modes.aten_operator(NORMS_WITH_DTYPE[name])
+
+    def call(x: Tensor, *others: Any) -> Any:
+        dtype = torch.float32 if _is_eligible(x) else x.dtype
+        return op(x, *others, *defaults[1 + len(others) :], dtype=dtype)
+
+    return call
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        raise RuntimeError(
+            f"{name} and BCELoss are unsafe to autocast, and CUDA's autocast refuses them; pass the logits "
+            "to binary_cross_entropy_with_logits or BCEWithLogitsLoss"
+        )
+
+    return call
+
+
+_CALLS: dict[Rule, Callable[[str], Callable[..., Any]]] = {
+    Rule.LOWER: functools.partial(_casting, lambda *_: torch.get_autocast_dtype("cpu")),
+    Rule.FLOAT32: functools.partial(_casting, lambda *_: torch.float32),
+    Rule.PROMOTE: functools.partial(_casting, _widest),
+    Rule.FLOAT32_RESULT: _with_float32_result,
+    Rule.NORM: _norm,
+    Rule.REFUSE: _refusing,
+}

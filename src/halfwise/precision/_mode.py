@@ -1,0 +1,123 @@
+"""`mode()`, and the facts of a mode that a test needs."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import ParamSpec, TypeVar
+
+import torch
+
+from . import _state
+from ._names import settings_of
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+# tf32 has float16's significand.
+_OPERAND_DTYPES = {"ieee": torch.float32, "bf16": torch.bfloat16, "tf32": torch.float16}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[Mode, ExitStack]] = []
+
+
+_thread = _Thread()
+
+
+class Mode:
+    """What `mode()` returns: a context manager and a decorator, which may be reused and nested.
+
+    Attributes:
+        name: One of `NAMES`.
+        dtype: The dtype of a matrix product's result.
+        input_dtype: The dtype in which to make inputs and parameters. Under autocast it is float32.
+        eps: The spacing at 1 of the format in which a product's operands are held.
+        rtol, atol: Tolerances for one operation whose results are of the order of 1.
+    """
+
+    def __init__(self, name: str, *, emulate: bool | None = None) -> None:
+        self._settings = settings = settings_of(name)
+        if emulate is not None and not isinstance(emulate, bool):
+            raise TypeError(f"mode: emulate must be None, True or False, but got {emulate!r}")
+        if emulate is False and settings.cuda_rules:
+            raise ValueError(
+                f"mode: {name!r} is an emulation, so emulate cannot be False; "
+                f"the real one is {name.removeprefix('cuda-')!r}"
+            )
+        self._emulate = emulate
+        self.name = name
+        self.input_dtype = settings.default_dtype or torch.float32
+        self.dtype = settings.autocast_dtype or self.input_dtype
+        self.eps = torch.finfo(_OPERAND_DTYPES[settings.products] if settings.products else self.dtype).eps
+        # Two rounded factors and a rounded result make 1.5 eps in each term. 4 eps allows for terms whose
+        # magnitudes add up to over twice their sum. For ieee, these are `assert_close`'s defaults.
+        self.rtol, self.atol = (1.3e-6, 1e-5) if name == "ieee" else (4 * self.eps, 4 * self.eps)
+
+    @property
+    def emulated(self) -> bool:
+        """Whether halfwise, and not PyTorch or the hardware, gives CPU tensors this mode's behaviour."""
+        products = self._settings.products
+        if products in ("bf16", "tf32"):
+            return not _state.hardware_honours(products) if self._emulate is None else self._emulate
+        return self._settings.cuda_rules
+
+    def __enter__(self) -> "Mode":
+        settings = self._settings
+        with ExitStack() as undo:
+            undo.enter_context(_state.process_in(settings, self.emulated))
+            if settings.autocast_dtype:
+                undo.enter_context(_state.thread_in_autocast(settings.autocast_dtype, settings.cuda_rules))
+            _thread.open.append((self, undo.pop_all()))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        positions = [position for position, (entered, _) in enumerate(_thread.open) if entered is self]
+        if not positions:
+            raise RuntimeError(f"{self!r} was not entered in this thread")
+        _thread.open.pop(positions[-1])[1].close()
+
+    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        check_runs_when_called(repr(self), function)
+
+        @functools.wraps(function)
+        def in_mode(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+            with self:
+                return function(*arguments, **keywords)
+
+        return in_mode
+
+    def __repr__(self) -> str:
+        return f"mode({self.name!r}{'' if self._emulate is None else f', emulate={self._emulate}'})"
+
+
+def check_runs_when_called(decorator: str, function: object) -> None:
+    """Otherwise the mode would have ended before the code that it is meant for begins."""
+    if isinstance(function, type) or not callable(function):
+        raise TypeError(f"{decorator} decorates a function, but got {function!r}")
+    deferring = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in deferring):
+        raise TypeError(
+            f"{decorator} cannot decorate {function!r}, whose body runs after the call has returned; "
+            "use `with halfwise.precision.mode(...)` inside it"
+        )
+
+
+def mode(name: str, *, emulate: bool | None = None) -> Mode:
+    """Run a `with` block, or each call of a decorated function, in a precision mode.
+
+    At the end every precision flag, the default dtype and autocast are as they were.
+
+    Args:
+        name: One of `NAMES`.
+        emulate: For `"bf32"` and `"tf32"`, whether to round the operands of float32 CPU products in
+            software. With None, they are rounded if this CPU would ignore PyTorch's flags.
+    """
+    return Mode(name, emulate=emulate)
+
+
+def current() -> Mode | None:
+    """The innermost mode that this thread has entered, if any."""
+    return _thread.open[-1][0] if _thread.open else None
