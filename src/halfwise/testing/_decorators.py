@@ -1,0 +1,147 @@
+"""PyTorch's private precision decorators, with a reduced run that happens on every machine."""
+
+import functools
+import inspect
+import unittest
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any, TypeVar, cast
+
+import torch
+
+from .._internals.dispatch import onednn_supports
+from ..precision import Mode, mode
+from ..precision._mode import check_runs_when_called
+
+_Test = TypeVar("_Test", bound=Callable[..., Any])
+
+_ABSENT = object()
+
+
+def bf32_is_not_fp32() -> bool:
+    """Whether oneDNN supports bfloat16 on this CPU. The helpers here do not depend on it."""
+    return onednn_supports(torch.bfloat16)
+
+
+def bf32_off() -> Mode:
+    """Full precision for float32 products, inside a `with` block."""
+    return mode("ieee")
+
+
+@contextmanager
+def bf32_on(self: Any = None, bf32_precision: float = 1e-5) -> Iterator[Mode]:
+    """bf32 inside a `with` block, and `self.precision` set to `bf32_precision` if there is a `self`."""
+    _check_tolerance("bf32_on", "bf32_precision", bf32_precision)
+    if isinstance(self, Real):  # the tolerance, with `self` left out
+        self = None
+    with mode("bf32") as entered, _tolerance(self, bf32_precision):
+        yield entered
+
+
+def bf32_on_and_off(bf32_precision: float = 1e-5) -> Callable[[_Test], _Test]:
+    """Run a test under ieee and then under bf32, where `self.precision` is `bf32_precision`.
+
+    A test that is given a `device` other than the CPU, or a `dtype` other than float32, runs once, untouched.
+    """
+    return _in_each_mode("bf32_on_and_off", {"bf32": bf32_precision}, "cpu", (torch.float32,))
+
+
+def reduced_f32_on_and_off(
+    bf32_precision: float = 1e-2, tf32_precision: float = 1e-5
+) -> Callable[[_Test], _Test]:
+    """Like `bf32_on_and_off`, with a third run under tf32."""
+    tolerances = {"bf32": bf32_precision, "tf32": tf32_precision}
+    return _in_each_mode("reduced_f32_on_and_off", tolerances, "cpu", (torch.float32,))
+
+
+def tf32_on_and_off(tf32_precision: float = 1e-5, *, only_if: bool = True) -> Callable[[_Test], _Test]:
+    """Run a test under ieee and then under tf32, where `self.precision` is `tf32_precision`.
+
+    The test runs once, untouched, if `only_if` is false, or if it is given a `device` other than CUDA or a
+    `dtype` other than float32 and complex64.
+    """
+    dtypes = (torch.float32, torch.complex64)
+    decorate = _in_each_mode("tf32_on_and_off", {"tf32": tf32_precision}, "cuda", dtypes)
+    return decorate if only_if else lambda test: test
+
+
+def _in_each_mode(
+    decorator: str, tolerances: Mapping[str, float], device_type: str, dtypes: tuple[torch.dtype, ...]
+) -> Callable[[_Test], _Test]:
+    for name, tolerance in tolerances.items():
+        _check_tolerance(decorator, f"{name}_precision", tolerance)
+
+    def applies(given: Mapping[str, Any]) -> bool:
+        device, dtype = given.get("device"), given.get("dtype")
+        # An index means an accelerator, and `torch.device` would raise where there is none.
+        given_type = "cuda" if isinstance(device, int) else device and torch.device(device).type
+        return given_type in (None, device_type) and dtype in (None, *dtypes)
+
+    def decorate(test: _Test) -> _Test:
+        check_runs_when_called(decorator, test)
+        names = list(inspect.signature(test).parameters)
+
+        # `wraps` shows pytest the test's own signature and marks.
+        @functools.wraps(test)
+        def repeated(*arguments: Any, **keywords: Any) -> Any:
+            given = dict(zip(names, arguments, strict=False)) | keywords
+            if not applies(given):
+                return test(*arguments, **keywords)
+            case = given.get("self")
+            if case is None and arguments and isinstance(arguments[0], unittest.TestCase):
+                case = arguments[0]  # behind a decorator that hides the parameters' names
+            with _failures_named(mode("ieee")):
+                test(*arguments, **keywords)
+            for name, tolerance in tolerances.items():
+                with _failures_named(mode(name)), _tolerance(case, tolerance):
+                    test(*arguments, **keywords)
+            return None
+
+        return cast(_Test, repeated)
+
+    return decorate
+
+
+def _check_tolerance(caller: str, name: str, value: object) -> None:
+    if callable(value):
+        raise TypeError(f"{caller} needs parentheses: write @{caller}()")
+    if not isinstance(value, Real):
+        raise TypeError(f"{caller}: {name} must be a number, but got {value!r}")
+
+
+@contextmanager
+def _tolerance(case: Any, tolerance: float) -> Iterator[None]:
+    if case is None:
+        yield
+        return
+    before = getattr(case, "precision", _ABSENT)
+    was_own = "precision" in getattr(case, "__dict__", ())
+    case.precision = tolerance
+    try:
+        yield
+    finally:
+        # A class attribute must show through again; a property must be set back.
+        if before is _ABSENT or (not was_own and "precision" in getattr(case, "__dict__", ())):
+            del case.precision
+        else:
+            case.precision = before
+
+
+@contextmanager
+def _failures_named(entered: Mode) -> Iterator[None]:
+    """Run in the mode. An exception keeps its type and traceback, and gains the mode's name."""
+    with entered:
+        try:
+            yield
+        except (unittest.SkipTest, KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # `pytest.fail` raises no `Exception`
+            label = f"[in precision mode {entered.name}{', emulated' if entered.emulated else ''}]"
+            is_message = len(error.args) < 2 and all(isinstance(item, str) for item in error.args)
+            if is_message and type(error).__str__ is BaseException.__str__ and not hasattr(error, "msg"):
+                error.args = (" ".join((label, *error.args)),)
+            else:
+                # What `add_note` does from Python 3.11 on. pytest shows notes on 3.10 too.
+                vars(error).setdefault("__notes__", []).append(label)
+            raise

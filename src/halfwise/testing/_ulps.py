@@ -1,0 +1,95 @@
+"""Compare a result with a float64 reference, in units in the last place."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._formats import FORMATS, ulp
+
+
+def assert_within_ulps(
+    actual: Tensor,
+    expected: Any,
+    ulps: float | Tensor,
+    *,
+    atol: float | Tensor = 0.0,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Assert that every element of `actual` is within `ulps` units in the last place of `expected`.
+
+    A correctly rounded result is within 0.5. A NaN matches only a NaN, and an infinite reference only the
+    same infinity. An infinite result counts as the step after the largest finite value, or anything beyond.
+
+    Args:
+        actual: A float16, bfloat16, float32 or float64 tensor.
+        expected: The reference, of the same shape: a float64 tensor or array, or Python numbers.
+        ulps: The bound, in the spacing at `expected`. A tensor gives one bound for each element.
+        atol: An absolute error that is forgiven first, such as a sum's bound where its terms cancel.
+        dtype: The format whose spacing is the unit, if not `actual`'s own.
+    """
+    __tracebackhide__ = True
+    if not isinstance(actual, Tensor):
+        raise TypeError(f"assert_within_ulps: actual must be a tensor, but got {type(actual).__name__}")
+    dtype = actual.dtype if dtype is None else dtype
+    for name, given in (("actual", actual.dtype), ("dtype", dtype)):
+        if given not in FORMATS:
+            choices = ", ".join(map(str, FORMATS))
+            raise TypeError(f"assert_within_ulps: {name} must be one of {choices}, but is {given}")
+    values, reference = actual.detach().cpu().double(), _reference(expected)
+    if values.shape != reference.shape:
+        raise AssertionError(
+            f"actual has shape {tuple(values.shape)}, but expected has shape {tuple(reference.shape)}"
+        )
+    allowed, forgiven = _bound("ulps", ulps, values.shape), _bound("atol", atol, values.shape)
+
+    errors = _errors(values, reference, forgiven, dtype)
+    out = errors > allowed
+    if not out.any():
+        return
+    worst = int(torch.where(out, errors - allowed, -1.0).argmax())
+    index = tuple(int(i) for i in torch.unravel_index(torch.tensor(worst, device="cpu"), values.shape))
+    count = int(out.sum())
+    raise AssertionError(
+        f"{count} of {out.numel()} elements ({count / out.numel():.2%}) are out of bounds for {dtype}\n"
+        f"worst at index {index}: actual {values[index].item()!r}, expected {reference[index].item()!r}, "
+        f"off by {errors[index].item():.6g} ulps where {allowed[index].item():.6g} are allowed"
+        + (f", beyond atol {forgiven[index].item():.6g}" if forgiven[index] else "")
+    )
+
+
+def _reference(expected: Any) -> Tensor:
+    has_dtype = hasattr(expected, "dtype")
+    reference = torch.as_tensor(expected, dtype=None if has_dtype else torch.float64, device="cpu")
+    if reference.dtype is not torch.float64:
+        raise TypeError(
+            f"assert_within_ulps: expected must be float64, but is {reference.dtype}; "
+            "compute the reference from float64 inputs"
+        )
+    return reference.detach().resolve_neg()
+
+
+def _bound(name: str, given: float | Tensor, shape: torch.Size) -> Tensor:
+    bound = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach()
+    if (invalid := ~(bound.isfinite() & (bound >= 0))).any():
+        first = bound[invalid][0].item()
+        raise ValueError(f"assert_within_ulps: {name} must be finite and not negative, but got {first}")
+    try:
+        return bound.expand(shape)
+    except RuntimeError:
+        raise ValueError(
+            f"assert_within_ulps: {name} has shape {tuple(bound.shape)}, but actual has shape {tuple(shape)}"
+        ) from None
+
+
+def _errors(values: Tensor, reference: Tensor, forgiven: Tensor, dtype: torch.dtype) -> Tensor:
+    """In ulps, and never NaN, which would pass any comparison."""
+    spacing = ulp(reference, dtype)
+    largest = torch.finfo(dtype).max
+    last_step = largest * 2.0 ** -FORMATS[dtype].precision / (1 - 2.0 ** -FORMATS[dtype].precision)
+    short_of_infinity = largest - reference * values.sign() + last_step
+    distance = torch.where(values.isinf(), short_of_infinity, (values - reference).abs())
+    errors = (distance - forgiven).clamp(min=0) / spacing
+    same = (values == reference) | (values.isnan() & reference.isnan())
+    return errors.masked_fill(errors.isnan(), math.inf).masked_fill(same, 0)
