@@ -8,13 +8,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/python -m benchmarks --record $(SUITES)
 
 $(BIN)/python:
@@ -27,3 +27,10 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
 	touch $@
+
+# What regroup is compared with. They have wheels for few platforms, and elsewhere their tests are skipped.
+# TorchRec goes in without its dependencies, which would bring the CUDA build of FBGEMM.
+$(VENV)/.peers: $(VENV)/.dev
+	$(INSTALL) --only-binary fbgemm-gpu-cpu fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics iopath pyre-extensions tqdm \
+		&& $(INSTALL) --only-binary torchrec --no-deps torchrec==1.8.0 \
+		&& touch $@ || echo "Going on without FBGEMM and TorchRec."

@@ -7,10 +7,11 @@ from ._accelerate import disable, enable, is_enabled
 from ._ops.layer import linear
 from ._ops.matmul import matmul
 from ._ops.mlp import mlp
+from ._ops.regroup import regroup
 
 __version__ = "0.1.0"
 
-__all__ = ["disable", "enable", "is_enabled", "linear", "matmul", "mlp"]
+__all__ = ["disable", "enable", "is_enabled", "linear", "matmul", "mlp", "regroup"]
 
 _SUBMODULES = ("amp", "compat", "nn", "precision", "special", "testing")
 

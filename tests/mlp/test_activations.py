@@ -35,9 +35,7 @@ def test_every_input(isa, dtype, activation):
 
 
 @each_activation
-@pytest.mark.parametrize("onednn", [False, True])
-def test_nan_and_infinity(dtype, activation, onednn, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+def test_nan_and_infinity(isa, dtype, activation, own_kernels):
     x = torch.tensor([torch.nan, torch.inf, -torch.inf] * 11, dtype=dtype)[:, None]
     result = hw.linear(x, x.new_ones(20, 1), activation=activation)
     expected = ACTIVATIONS[activation](x.double()).to(dtype).expand(-1, 20)

@@ -117,6 +117,20 @@ def test_output_and_every_gradient_against_float64(
     assert not any(count_outside(results, bounded))
 
 
+@each_activation
+def test_a_stack_is_its_layers_bit_for_bit(dtype, activation):
+    """Worst-case bounds loosen with depth. This holds a deep stack to the tight ones of a single layer."""
+
+    def chained(x, *parameters):
+        for weight, bias in zip(parameters[:3], parameters[3:], strict=True):
+            x = hw.linear(x, weight, bias, activation)
+        return x
+
+    tensors, upstream = stack([10, 19, 12, 9], dtype), torch.randn(11, 9).to(dtype)
+    results = (with_gradients(function, tensors, upstream) for function in (fused(activation, True), chained))
+    assert_close(*results, rtol=0, atol=0)
+
+
 def test_those_bounds_reject_a_wrong_activation():
     tensors, upstream = stack([10, 9], torch.bfloat16), torch.randn(11, 9).bfloat16()
     results = with_gradients(fused("silu", True), tensors, upstream)

@@ -92,8 +92,9 @@ def _check(x: torch.Tensor, weights: Sequence[torch.Tensor], biases: Biases, act
             )
         for tensor in (weight,) if bias is None else (weight, bias):
             if tensor.dtype is not dtype or tensor.device != device or tensor.layout is not torch.strided:
+                name = "weight" if tensor is weight else "bias"
                 raise RuntimeError(
-                    f"mlp: layer {layer}'s {'weight' if tensor is weight else 'bias'} is {_describe(tensor)}, "
+                    f"mlp: layer {layer}'s {name} is {_describe(tensor)}, "
                     f"but x is {_describe(x)}. They need one device, and one dtype or torch.autocast."
                 )
 
