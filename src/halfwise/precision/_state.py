@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._internals import flags, modes
-from .._internals.dispatch import is_onednn_enabled
 from .._internals.flags import Flags
+from .._internals.onednn import is_enabled as is_onednn_enabled
 from . import _cuda_autocast, _products
 from ._names import Settings
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from .._internals.dispatch import onednn_supports
+from .._internals.onednn import supports as onednn_supports
 from ..precision import Mode, mode
 from ..precision._mode import check_runs_when_called
 
