@@ -7,6 +7,7 @@ is generated, which is how one definition unrolls to any register tile and vecto
 
 from .control import Record, Variable, either, loop, repeat_while, subroutine, switch, when
 from .convert import load_floats, narrow, store_floats, widen
+from .gather import can_gather, gather
 from .kernel import Kernel, Schedule, kernel
 from .memory import Pointer, keep_loads_apart, stack_array
 from .values import (
@@ -40,9 +41,11 @@ __all__ = [
     "Schedule",
     "Value",
     "Variable",
+    "can_gather",
     "constant",
     "either",
     "fma",
+    "gather",
     "intrinsic",
     "keep_loads_apart",
     "kernel",
