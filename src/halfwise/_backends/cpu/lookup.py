@@ -1,0 +1,158 @@
+"""Table lookups by bit pattern: a function's values, and its derivative times an upstream gradient."""
+
+from typing import NamedTuple
+
+import torch
+
+from . import isa as isas
+from .isa import Isa
+from .jit import (
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    Pointer,
+    Record,
+    Schedule,
+    Value,
+    can_gather,
+    gather,
+    kernel,
+    load_floats,
+    loop,
+    minimum,
+    store_floats,
+    vector_of,
+    when,
+)
+from .storage import address, extent
+
+
+class Gathers(NamedTuple):
+    """Which kernels load by vector gather. The others load one element at a time, with the same results."""
+
+    values: bool
+    derivatives: bool
+
+
+# By the instruction set's name. One that is not listed has no gather instruction.
+GATHERS = {
+    "avx512": Gathers(values=True, derivatives=True),
+    "avx2": Gathers(values=True, derivatives=True),
+}
+
+# About 10 µs of work, which repays waking a thread. Whole cache lines, so that no two tasks share one.
+TASK_ELEMENTS = 1 << 15
+
+_SCALAR_UNROLL = 8
+
+# Of float64's 53 bits 13 stay: float16's 11, and two more, after which a second rounding is harmless.
+_DROPPED_BITS = (1 << 40) - 1
+
+
+class _Call(NamedTuple):
+    table: int
+    x: int
+    grad: int
+    out: int  # may be `x` or `grad`: each element is read before it is written
+    elements: int
+
+
+def _span(job: Record, task: Value, step: int) -> tuple[Value, Value, Value]:
+    """A task's first element, the end of its whole steps, and its end."""
+    first = task * TASK_ELEMENTS
+    end = minimum(first + TASK_ELEMENTS, job.elements)
+    return first, end & -step, end
+
+
+@kernel(_Call)
+def look_up_values(job: Record, task: Value, scratch: Pointer, isa: Isa, gathers: bool) -> None:
+    table, x, out = (Pointer(start, I16) for start in (job.table, job.x, job.out))
+    step = isa.lanes if gathers else _SCALAR_UNROLL
+    first, whole, end = _span(job, task, step)
+    for i in loop(first, whole, step):
+        if gathers:
+            (out + i).store(gather(table, (x + i).load(step).to(I32), I32, isa).to(I16))
+        else:
+            entries = [table[x[i + lane].to(I64)] for lane in range(step)]
+            for lane, entry in enumerate(entries):
+                out[i + lane] = entry
+    for i in loop(whole, end):
+        out[i] = table[x[i].to(I64)]
+
+
+@kernel(_Call)
+def scale_by_derivatives(
+    job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype, gathers: bool
+) -> None:
+    table = Pointer(job.table, F64)
+    x, grad, out = (Pointer(start, I16) for start in (job.x, job.grad, job.out))
+
+    def step(i: Value, count: Value | None = None) -> None:
+        if gathers:
+            slopes = gather(table, (x + i).load(isa.lanes, count).to(I32), F64, isa)
+        else:
+            lanes = [lane if count is None else minimum(count - 1, lane) for lane in range(isa.lanes)]
+            slopes = vector_of([table[x[i + lane].to(I64)] for lane in lanes])
+        products = load_floats(grad + i, dtype, isa, count).to(F64) * slopes
+        store_floats(out + i, _rounded_to_odd(products), dtype, isa, count)
+
+    first, whole, end = _span(job, task, isa.lanes)
+    for i in loop(first, whole, isa.lanes):
+        step(i)
+    with when(whole < end):
+        step(whole, end - whole)
+
+
+def _rounded_to_odd(doubles: Value) -> Value:
+    """As float32, with a last bit that records whether any were lost, so that narrowing rounds once.
+
+    13 bits fit float32 even among its subnormals, down to where bfloat16 has only zero left.
+    """
+    words = doubles.reinterpret(I64)
+    sticky = words | ((words & _DROPPED_BITS) + _DROPPED_BITS)
+    return (sticky & ~_DROPPED_BITS).reinterpret(F64).to(F32)
+
+
+def values(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`table[x]`. The table has a 16-bit entry for each pattern, and one of padding."""
+    out = torch.empty_like(x)
+    x = _laid_out_like(out, x, spare=out)
+    target = isas.current()
+    compiled = look_up_values(target, _gathers(target).values)
+    call = _Call(table.data_ptr(), x.data_ptr(), 0, out.data_ptr(), out.numel())
+    compiled.launch(_schedule(call), call)
+    return out
+
+
+def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """`grad * table[x]`, rounded once. The table is float64; `grad` has the dtype and shape of `x`."""
+    out = torch.empty_like(x)
+    grad = _laid_out_like(out, grad, spare=out)
+    x = _laid_out_like(out, x, spare=None if grad is out else out)
+    target = isas.current()
+    compiled = scale_by_derivatives(target, x.dtype, _gathers(target).derivatives)
+    call = _Call(table.data_ptr(), x.data_ptr(), grad.data_ptr(), out.data_ptr(), out.numel())
+    compiled.launch(_schedule(call), call)
+    return out
+
+
+def check_storage(tensor: torch.Tensor) -> None:
+    address(tensor, tensor.element_size() * extent(tensor.shape, tensor.stride()))
+
+
+def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor, spare: torch.Tensor | None) -> torch.Tensor:
+    """`tensor`, or a copy of it in `spare`, whose elements lie in memory as those of the dense `out` do."""
+    if tensor.stride() == out.stride() or (tensor.is_contiguous() and out.is_contiguous()):
+        return tensor
+    return (torch.empty_like(out) if spare is None else spare).copy_(tensor)
+
+
+def _gathers(target: Isa) -> Gathers:
+    return GATHERS[target.name] if target.name in GATHERS and can_gather(target) else Gathers(False, False)
+
+
+def _schedule(call: _Call) -> Schedule:
+    tasks = -(-call.elements // TASK_ELEMENTS)
+    return Schedule(tasks, workers=max(1, min(tasks, torch.get_num_threads())))

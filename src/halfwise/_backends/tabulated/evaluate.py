@@ -1,0 +1,67 @@
+"""Which back end computes `tabulate` and `tabulate_backward`."""
+
+import torch
+
+from ..._formats import FORMATS, HALF_DTYPES
+from ..cpu import lookup as cpu
+from ..reference import lookup as reference
+from .definition import Definition, find, has_float64
+
+
+def check_input(x: torch.Tensor, name: str, argument: str = "the input") -> None:
+    if x.dtype not in FORMATS:
+        raise NotImplementedError(
+            f"{name}: {argument} must be float16, bfloat16, float32 or float64, but it is {x.dtype}"
+        )
+    if x.layout is not torch.strided or x.is_nested:
+        kind = "nested" if x.is_nested else x.layout
+        raise NotImplementedError(f"{name}: {argument} must be a dense tensor, but it is {kind}")
+
+
+def check_gradient(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -> None:
+    check_input(x, name)
+    check_input(grad, name, "the gradient")
+    if order < 1:
+        raise ValueError(f"{name}: the order of a derivative must be at least 1, but it is {order}")
+    if grad.shape != x.shape or grad.device != x.device:
+        raise ValueError(
+            f"{name}: the gradient has shape {list(grad.shape)} on {grad.device}, but the input has shape "
+            f"{list(x.shape)} on {x.device}"
+        )
+
+
+def values(x: torch.Tensor, name: str) -> torch.Tensor:
+    check_input(x, name)
+    definition = find(name)
+    if x.numel() == 0:
+        return torch.empty_like(x)
+    if x.is_cpu:
+        cpu.check_storage(x)
+    if x.dtype not in HALF_DTYPES:
+        return _like(x, _in_float64(definition, x, 0))
+    return (cpu if x.is_cpu else reference).values(definition.table(0, x.dtype, x.device), x)
+
+
+def scaled_derivatives(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -> torch.Tensor:
+    """`grad` times a derivative at `x`, in the dtype of `x`. `grad` may be wider."""
+    check_gradient(grad, x, name, order)
+    definition = find(name)
+    if x.numel() == 0:
+        return torch.empty_like(x)
+    if x.is_cpu:
+        cpu.check_storage(x)
+        cpu.check_storage(grad)
+    if x.dtype not in HALF_DTYPES:
+        slopes = _in_float64(definition, x, order)
+        return _like(x, slopes * grad.to(slopes.device))
+    backend = cpu if x.is_cpu and grad.dtype is x.dtype else reference
+    return backend.scaled_derivatives(definition.table(order, x.dtype, x.device), grad, x)
+
+
+def _in_float64(definition: Definition, x: torch.Tensor, order: int) -> torch.Tensor:
+    wide = (x if has_float64(x.device) else x.cpu()).double()
+    return definition.evaluate(wide.reshape(-1), order).reshape(x.shape)
+
+
+def _like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(x).copy_(result if result.device == x.device else result.to(x.dtype))

@@ -1,0 +1,159 @@
+"""`halfwise::tabulate`, and `halfwise::tabulate_backward`, which gives its derivatives of every order."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._backends import tabulated
+from .._formats import HALF_DTYPES
+from .define import define_operator
+
+
+class Tabulated:
+    """What `tabulate` returns. Its tables live as long as it does, or an autograd graph that uses it."""
+
+    def __init__(self, *formulas: tabulated.Formula) -> None:
+        functools.update_wrapper(self, formulas[0], updated=())
+        del vars(self)["__wrapped__"]  # our signature is not the formula's
+        self._definition = tabulated.UserDefinition(*formulas)
+        self._name = self._definition.name
+
+    def __call__(self, input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
+        return apply(self._name, input, out)
+
+    def __repr__(self) -> str:
+        return f"tabulate({self._definition.formulas[0]!r})"
+
+    def __deepcopy__(self, memo: object) -> "Tabulated":
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # As a decorator it has taken the formula's name, under which pickle would look for the formula.
+        name = vars(self).get("__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return tabulate, self._definition.formulas
+
+
+def tabulate(fn: Callable[..., Any], derivative: Callable[..., Any] | None = None) -> Tabulated:
+    """Make a half-precision function of `fn`, an elementwise function of a float64 CPU tensor.
+
+    Each result is `fn`'s, rounded once, and comes from a table that is built on first use. The gradient is
+    the upstream gradient times `derivative`, rounded once; without that, autograd differentiates `fn`.
+    """
+    formulas = (fn,) if derivative is None else (fn, derivative)
+    for argument, formula in zip(("fn", "derivative"), formulas, strict=False):
+        if not callable(formula):
+            raise TypeError(f"tabulate: {argument} must be callable, but it is {type(formula).__name__}")
+    return Tabulated(*formulas)
+
+
+def apply(name: str, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Call a definition, with the conventions of PyTorch's unary functions."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name}: the input must be a tensor, but it is {type(x).__name__}")
+    if not (x.is_floating_point() or x.is_complex()):
+        x = x.to(torch.get_default_dtype())
+    tabulated.check_input(x, name)  # for a sparse tensor, the dispatcher's error would not say why
+    if out is None:
+        return tabulate_op(x, name)
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(f"{name}: out must be a tensor, but it is {type(out).__name__}")
+    if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
+        raise RuntimeError(
+            f"{name}: out= does not support automatic differentiation, but an argument requires grad"
+        )
+    return write_out(tabulate_op(x, name), out)
+
+
+def write_out(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    if out.shape == result.shape and out.dtype == result.dtype and out.device == result.device:
+        return out.copy_(result)
+    # Through an operator of PyTorch's, for its own rules on resizing, casting and devices.
+    return torch.mul(result, 1, out=out)
+
+
+def _exact_product(first: torch.Tensor, second: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Two gradients as one factor of a derivative at `x`. In half it would round, and could overflow."""
+    return first.float() * second.float() if x.dtype in HALF_DTYPES else first * second
+
+
+class _Derivatives:
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        x, name = arguments
+        ctx.definition = tabulated.find(name)
+        return (x,)
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        return tabulate_backward_op(grad, *ctx.saved_tensors, ctx.definition.name, 1), None
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        return tabulate_backward_op(tangents[0], *saved, ctx.definition.name, 1)
+
+
+class _HigherDerivatives:
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        factor, x, name, ctx.order = arguments
+        ctx.definition = tabulated.find(name)
+        return factor, x
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        by_factor, by_x = (grad if wanted else None for wanted in needed[:2])
+        return *self._terms(ctx, ctx.saved_tensors, by_factor, by_x), None, None
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        first, *others = (term for term in self._terms(ctx, saved, *tangents[:2]) if term is not None)
+        return sum(others, first)
+
+    def _terms(self, ctx: Any, saved: Sequence[Any], by_factor: Any, by_x: Any) -> tuple[Any, Any]:
+        """The operator is elementwise, so both directions multiply by the same two partial derivatives."""
+        (factor, x), name = saved, ctx.definition.name
+        if by_factor is not None:
+            by_factor = tabulate_backward_op(by_factor, x, name, ctx.order)
+        if by_x is not None:
+            by_x = tabulate_backward_op(_exact_product(by_x, factor, x), x, name, ctx.order + 1)
+        return by_factor, by_x
+
+
+def _fake(x: torch.Tensor, name: str) -> torch.Tensor:
+    tabulated.check_input(x, name)
+    tabulated.keep_for_traced_code(tabulated.find(name))
+    return torch.empty_like(x)
+
+
+def _fake_backward(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -> torch.Tensor:
+    tabulated.check_gradient(grad, x, name, order)
+    return _fake(x, name)
+
+
+def _vmap(info: Any, dims: Sequence[int | None], x: torch.Tensor, name: str) -> tuple[torch.Tensor, Any]:
+    return tabulate_op(x, name), dims[0]
+
+
+def _vmap_backward(
+    info: Any, dims: Sequence[int | None], grad: torch.Tensor, x: torch.Tensor, name: str, order: int
+) -> tuple[torch.Tensor, int]:
+    grad, x = (
+        tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        for tensor, dim in zip((grad, x), dims, strict=False)
+    )
+    return tabulate_backward_op(grad, x, name, order), 0
+
+
+tabulate_op = define_operator(
+    "tabulate(Tensor x, str name) -> Tensor",
+    kernel=tabulated.values,
+    fake=_fake,
+    derivatives=_Derivatives(),
+    vmap=_vmap,
+)
+tabulate_backward_op = define_operator(
+    "tabulate_backward(Tensor grad, Tensor x, str name, int order) -> Tensor",
+    kernel=tabulated.scaled_derivatives,
+    fake=_fake_backward,
+    derivatives=_HigherDerivatives(),
+    vmap=_vmap_backward,
+)
