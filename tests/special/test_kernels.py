@@ -1,0 +1,103 @@
+"""The lookup kernels, on every instruction set, with and without gathers."""
+
+import numpy as np
+import pytest
+import torch
+
+import halfwise as hw
+from halfwise._backends.cpu import lookup
+from halfwise._backends.reference import lookup as reference
+from halfwise._formats import round_once
+from halfwise.special._definitions import DEFINITIONS
+from tests.guarded import guarded
+from tests.special.oracle import every_value, same
+
+
+@pytest.fixture(params=[True, False], ids=["gather", "scalar"])
+def kernels(request, isa, monkeypatch):
+    monkeypatch.setitem(lookup.GATHERS, isa.name, lookup.Gathers(request.param, request.param))
+
+
+def random_bits(count, dtype):
+    return torch.randint(-(2**15), 2**15, (count,), dtype=torch.int16).view(dtype)
+
+
+def entries(table, x):
+    return table[torch.from_numpy(x.view(torch.int16).numpy().view(np.uint16).astype(np.int64))]
+
+
+def random_slopes():
+    count = (1 << 16) + 1
+    return torch.randn(count, dtype=torch.float64) * 2.0 ** torch.randint(-160, 160, (count,)).double()
+
+
+def check(backend, x, grad, table, slopes):
+    assert same(backend.values(table, x), entries(table, x))
+    expected = round_once(grad.double() * entries(slopes, x), x.dtype)
+    assert same(backend.scaled_derivatives(slopes, grad, x), expected)
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_every_remainder_stays_in_bounds(kernels, dtype, side, monkeypatch):
+    table, slopes = guarded(random_bits((1 << 16) + 1, dtype), side), guarded(random_slopes(), side)
+    allocate = torch.empty_like
+    monkeypatch.setattr(torch, "empty_like", lambda x: guarded(allocate(x), side))
+    for count in (*range(1, 35), lookup.TASK_ELEMENTS + 1):
+        x = random_bits(count, dtype)
+        x.view(torch.int16)[::5] = -1 if side == "end" else 0  # the entry beside the guard
+        check(lookup, guarded(x, side), guarded(random_bits(count, dtype), side), table, slopes)
+
+
+def test_every_pattern_on_several_threads(kernels, dtype, set_threads):
+    set_threads(3)
+    x = every_value(dtype).repeat(3)[:-7]
+    check(lookup, x, random_bits(len(x), dtype), random_bits((1 << 16) + 1, dtype), random_slopes())
+
+
+@pytest.mark.parametrize("backend", [lookup, reference], ids=["cpu", "reference"])
+def test_products_beside_a_tie_are_rounded_once(backend, isa, dtype):
+    x = every_value(dtype)
+    ordered = x[: 1 << 15][x[: 1 << 15].isfinite()]
+    below, above = ordered[:-1], ordered[1:]
+    ties = (below.double() + above.double()) / 2
+    for nudge, expected in ((1 - 2.0**-50, below), (1 + 2.0**-50, above)):
+        slopes = torch.zeros((1 << 16) + 1, dtype=torch.float64)
+        slopes[: len(ties)] = ties * nudge
+        assert same(backend.scaled_derivatives(slopes, -torch.ones_like(below), below), -expected)
+
+
+def test_the_reference_back_end_agrees_in_values_and_strides(dtype):
+    x, grad = every_value(dtype).view(256, 256).mT, random_bits(1 << 16, dtype).view(256, 256)
+    table, slopes = random_bits((1 << 16) + 1, dtype), random_slopes()
+    check(reference, x, grad, table, slopes)
+    assert reference.values(table, x).stride() == lookup.values(table, x).stride()
+    assert reference.scaled_derivatives(slopes, grad, x).stride() == x.stride()
+
+
+def test_tables_are_padded_and_follow_the_device(dtype):
+    for order, kind in enumerate((dtype, torch.float64)):
+        for device in map(torch.device, ("cpu", "meta")):
+            table = DEFINITIONS["i0"].table(order, dtype, device)
+            assert (table.shape, table.dtype, table.device) == ((65537,), kind, device)
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32])
+def test_a_freed_storage_is_an_error(kind):
+    whole, freed = torch.ones(100, dtype=kind), torch.ones(100, dtype=kind)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed or resized"):
+        hw.special.i0(freed)
+    with pytest.raises(RuntimeError, match="freed or resized"):
+        torch.ops.halfwise.tabulate_backward(freed, whole, "i0", 1)
+
+
+def test_the_operators_check_their_arguments():
+    x = torch.ones(4, dtype=torch.float16)
+    with pytest.raises(ValueError, match=r"gradient has shape \[2\] on cpu, but the input has shape \[4\]"):
+        torch.ops.halfwise.tabulate_backward(x[:2], x, "i0", 1)
+    with pytest.raises(ValueError, match="at least 1, but it is 0"):
+        torch.ops.halfwise.tabulate_backward(x, x, "i0", 0)
+    with pytest.raises(NotImplementedError, match=r"it is torch\.int16"):
+        torch.ops.halfwise.tabulate(x.short(), "i0")
+    with pytest.raises(LookupError, match="no tabulated function 'i9'"):
+        torch.ops.halfwise.tabulate(x, "i9")
