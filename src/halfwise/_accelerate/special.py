@@ -1,0 +1,71 @@
+"""The unary special functions that `enable()` serves from tables, with their derivatives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import special
+from .._backends import tabulated
+from .._formats import HALF_DTYPES
+from .._internals import dispatch, stock
+from .._internals.dispatch import OpOverload
+from .._ops.define import is_ordinary
+from .._ops.tabulate import tabulate_op, write_out
+from . import overrides
+
+# By our name for each: PyTorch's. `torch.special.i0` is an alias that calls `i0`.
+SERVED = {
+    name: name if name == "i0" else f"special_{name}"
+    for name in special.__all__
+    if name not in ("kaiser_window", "log_i0")
+}
+
+
+def _knows_our_operators(x: torch.Tensor) -> bool:
+    return is_ordinary(x) or (x.layout is torch.strided and not x.is_nested and not stock.has_own_dispatch(x))
+
+
+def take_over_derivative(op: OpOverload, serve: Callable[..., Any]) -> None:
+    """As `take_over`, but above autograd, which then records what `serve` calls and not `op`."""
+    redispatch = dispatch.redispatcher(op)
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        if overrides.active and (result := serve(*arguments)) is not None:
+            return result
+        return redispatch(stock.to_stock_autograd(keys), *arguments)
+
+    overrides.at_first_enable(lambda library: library.impl(op, kernel, "AutogradCPU", with_keyset=True))
+
+
+def _looked_up(name: str, x: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor | None:
+    if x.dtype not in HALF_DTYPES:
+        return None
+    result = tabulated.values(x, name)
+    return result if out is None else write_out(result, out)
+
+
+def _looked_up_in_place(name: str, x: torch.Tensor) -> torch.Tensor | None:
+    return _looked_up(name, x, out=x)
+
+
+def _recorded(name: str, x: torch.Tensor) -> torch.Tensor | None:
+    return tabulate_op(x, name) if x.dtype in HALF_DTYPES and _knows_our_operators(x) else None
+
+
+def _recorded_in_place(name: str, x: torch.Tensor) -> torch.Tensor | None:
+    if x.dtype not in HALF_DTYPES or not _knows_our_operators(x):
+        return None
+    # The derivative needs the values that are about to be overwritten.
+    needs_input = x.requires_grad or dispatch.inside_func_transform()
+    return x.copy_(tabulate_op(x.clone() if needs_input else x, name))
+
+
+for _name, _aten_name in SERVED.items():
+    _packet = getattr(torch.ops.aten, _aten_name)
+    overrides.take_over(_packet.default, functools.partial(_looked_up, _name))
+    overrides.take_over(_packet.out, functools.partial(_looked_up, _name))
+    take_over_derivative(_packet.default, functools.partial(_recorded, _name))
+overrides.take_over(torch.ops.aten.i0_.default, functools.partial(_looked_up_in_place, "i0"))
+take_over_derivative(torch.ops.aten.i0_.default, functools.partial(_recorded_in_place, "i0"))

@@ -1,0 +1,20 @@
+"""Handing a call back to PyTorch from a kernel that has replaced its own."""
+
+from typing import Any
+
+import torch
+
+_Key = torch._C.DispatchKey
+
+
+def to_stock_autograd(keys: Any) -> Any:
+    """From an AutogradCPU kernel, the keys that reach the kernel which it replaced.
+
+    PyTorch registers one autograd kernel for every back end, so it is still there under AutogradOther.
+    """
+    return keys.remove(_Key.AutogradCPU).add(_Key.AutogradOther)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class defines `__torch_dispatch__`."""
+    return torch._C._dispatch_keys(tensor).has(_Key.Python)

@@ -1,0 +1,147 @@
+"""PyTorch's own special functions under `enable()`."""
+
+import subprocess
+import sys
+
+import mpmath as mp
+import pytest
+import torch
+
+import halfwise as hw
+from halfwise._accelerate import special, widened
+from tests.special.oracle import every_value, is_correctly_rounded, same, ulps_from
+
+
+def gradient(function, x, upstream):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(function(x), x, upstream)[0]
+
+
+@pytest.mark.parametrize("name", special.SERVED)
+def test_unary_functions_use_the_tables(name, dtype):
+    theirs, ours = getattr(torch.special, name), getattr(hw.special, name)
+    x = every_value(dtype)[::7]
+    upstream = torch.randn_like(x)
+    with hw.enable():
+        assert same(theirs(x), ours(x))
+        assert same(theirs(x, out=x.new_empty(0)), ours(x))
+        assert same(gradient(theirs, x, upstream), gradient(ours, x, upstream))
+        with torch.inference_mode():
+            assert same(theirs(x.clone()), ours(x))
+
+
+@hw.enable()
+def test_every_spelling_of_i0(dtype):
+    x, upstream = every_value(dtype), torch.randn(1 << 16).to(dtype)
+    for spelling in (torch.i0, torch.Tensor.i0, lambda x: x.clone().i0_()):
+        assert same(spelling(x), hw.special.i0(x))
+        # Autograd adds a zero for the overwritten tensor, which turns −0 into +0.
+        assert same(gradient(spelling, x, upstream) + 0, gradient(hw.special.i0, x, upstream) + 0)
+        assert same(torch.func.jvp(spelling, (x,), (upstream,))[1], gradient(hw.special.i0, x, upstream))
+        with torch.inference_mode():
+            assert same(spelling(x.clone()), hw.special.i0(x))
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        x.clone().requires_grad_().i0_()
+
+
+@hw.enable()
+def test_in_place_on_a_dual_tensor(dtype):
+    x, tangent = torch.randn(2, 9).to(dtype)
+    with torch.autograd.forward_ad.dual_level():
+        y = torch.autograd.forward_ad.make_dual(x.clone(), tangent.clone()).i0_()
+        assert same(torch.autograd.forward_ad.unpack_dual(y).tangent, gradient(hw.special.i0, x, tangent))
+
+
+@hw.enable()
+def test_transforms_and_compilation(dtype):
+    x = torch.tensor([0.5, 100, 1000], dtype=dtype)
+    ones = torch.ones_like(x)
+    expected = gradient(hw.special.i0e, x, ones)
+    assert same(torch.vmap(torch.func.grad(torch.special.i0e))(x), expected)
+    compiled = torch.compile(lambda x: torch.special.i0e(x), fullgraph=True, backend="aot_eager")
+    assert same(gradient(compiled, x, ones), expected)
+    second = [torch.func.hessian(lambda x, f=f: f(x).sum())(x) for f in (torch.special.i1e, hw.special.i1e)]
+    assert same(*second)
+
+
+def test_inductors_disk_cache_keeps_the_two_states_apart():
+    stock = torch.compiler.config.cache_key_tag
+    with hw.enable():
+        assert torch.compiler.config.cache_key_tag != stock
+    assert torch.compiler.config.cache_key_tag == stock
+
+
+@pytest.mark.parametrize("name", widened.SERVED[1:])
+def test_polynomials_are_widened(name, dtype):
+    function = getattr(torch.special, name)
+    x, degrees = torch.rand(6, 1).to(dtype), torch.arange(5)
+    for arguments in ((x, degrees), (x, degrees.to(dtype)), (x, 3), (0.3, degrees.to(dtype))):
+        exact = function(*(a.double() if isinstance(a, torch.Tensor) else a for a in arguments))
+        with hw.enable():
+            result = function(*arguments)
+            assert same(function(*arguments, out=x.new_empty(0)), result)
+        assert (result.dtype, result.shape) == (dtype, exact.shape)
+        for got, value in zip(result.flatten().tolist(), exact.flatten().tolist(), strict=True):
+            assert is_correctly_rounded(got, mp.mpf(value), dtype)
+
+
+@hw.enable()
+def test_a_degree_is_not_rounded_to_half():
+    assert torch.special.chebyshev_polynomial_t(torch.tensor([-1.0], dtype=torch.bfloat16), 257).item() == -1
+
+
+@hw.enable()
+def test_zeta_and_its_gradient(dtype):
+    x = (torch.rand(10) * 3 + 1.1).to(dtype)
+    q = (torch.rand(10) * 20 + 0.5).to(dtype).requires_grad_()
+    for exponent, exponents in ((x, x.tolist()), (2.3, [2.3] * 10)):
+        y = torch.special.zeta(exponent, q)
+        assert same(y.detach(), torch.special.zeta(exponent, q.detach()))
+        (grad,) = torch.autograd.grad(y.sum(), q)
+        for s, at, value, slope in zip(exponents, q.tolist(), y.tolist(), grad.tolist(), strict=True):
+            assert is_correctly_rounded(value, mp.zeta(s, at), dtype)
+            assert ulps_from(slope, -s * mp.zeta(s + 1, at), dtype) <= 1
+
+
+# In a process of its own, since only there can PyTorch be seen before the first enable().
+UNCHANGED = """
+import itertools, torch, halfwise as hw
+from halfwise._accelerate import special, widened
+
+def outcome(function, *arguments):
+    try:
+        y = function(*arguments)
+        leaves = [a for a in arguments if isinstance(a, torch.Tensor) and a.requires_grad]
+        grads = torch.autograd.grad(y.sum(), leaves) if y.requires_grad else ()
+        return repr([y.dtype, type(y.grad_fn), *(t.tolist() for t in (y, *grads) if not t.is_meta)])
+    except RuntimeError as error:
+        return repr(error)
+
+def outcomes(dtypes, device="cpu"):
+    for dtype, name in itertools.product(dtypes, [*special.SERVED, *widened.SERVED]):
+        function, x = getattr(torch.special, name), torch.tensor([0.3, 2.7, 90], device=device).to(dtype)
+        leaf = x.clone().requires_grad_(dtype.is_floating_point)
+        if name in special.SERVED:
+            calls = [(leaf,)]
+            yield outcome(lambda x: x.clone().i0_(), leaf)
+        else:
+            calls = [(x, leaf), (leaf, 2), (x, 1.3), (1.7, leaf), (x[1], 300), (x, True), (x, 1j)]
+        for call in calls:
+            yield outcome(function, *call)
+            yield outcome(lambda *a: function(*a, out=torch.empty(0, device=device)), *call)
+
+others, halves = [torch.float32, torch.float64, torch.uint8, torch.complex64], [torch.float16, torch.bfloat16]
+def unserved():
+    return [*outcomes(others), *outcomes([torch.float16], "meta")]
+stock, stock_half = unserved(), list(outcomes(halves))
+with hw.enable():
+    assert list(outcomes(halves)) != stock_half
+    pairs = list(zip(unserved(), stock))
+pairs += zip([*unserved(), *outcomes(halves)], stock + stock_half)
+assert not (changed := [pair for pair in pairs if pair[0] != pair[1]]), changed[:3]
+"""
+
+
+def test_other_dtypes_and_disabled_calls_are_pytorchs_to_the_bit_and_the_error():
+    run = subprocess.run([sys.executable, "-c", UNCHANGED], capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
