@@ -1,0 +1,84 @@
+"""Special functions and `tabulate`, on four million elements."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+import halfwise as hw
+from halfwise._backends.tabulated import Definition
+from halfwise.special._definitions import DEFINITIONS
+
+from ..case import DTYPES, OURS, Case, Table, enabled
+
+ELEMENTS = 1 << 22
+COPY = "plain copy"
+STOCK = "stock half"
+
+
+def inputs(dtype):
+    """Ordinary values touch a few thousand entries of a table. Random bits touch all of them."""
+    yield "normal", (torch.randn(ELEMENTS) * 3).to(dtype)
+    yield "all bit patterns", torch.randint(-(2**15), 2**15, (ELEMENTS,), dtype=torch.int16).view(dtype)
+
+
+def against_stock(dtype):
+    for spread, x in inputs(dtype):
+        for name in ("i0", "i0e"):
+            ours, stock = (
+                functools.partial(getattr(module, name), x) for module in (hw.special, torch.special)
+            )
+            yield Case(f"{name}, {spread}", {OURS: ours, STOCK: stock, COPY: x.clone})
+            yield Case(
+                f"{name} under enable(), {spread}", {OURS: enabled(stock), STOCK: stock, COPY: x.clone}
+            )
+
+
+def against_copy(dtype):
+    for spread, x in inputs(dtype):
+        for name in DEFINITIONS:
+            ours = functools.partial(getattr(hw.special, name), x)
+            yield Case(f"{name}, {spread}", {OURS: ours, COPY: x.clone}, seconds=0.1)
+
+
+def backward_of(function, x, upstream):
+    leaf = x.clone().requires_grad_()
+    return functools.partial(torch.autograd.grad, function(leaf), leaf, upstream, retain_graph=True)
+
+
+def backward(dtype):
+    for spread, x in inputs(dtype):
+        upstream = torch.randn_like(x)
+        ours, stock = (backward_of(function, x, upstream) for function in (hw.special.i0, torch.i0))
+        yield Case(f"i0, {spread}", {OURS: ours, STOCK: stock, COPY: x.clone})
+
+
+def mish(x):
+    return x * torch.tanh(F.softplus(x))
+
+
+def chain(dtype):
+    tabulated = hw.tabulate(mish)
+    for spread, x in inputs(dtype):
+        ours, stock = (functools.partial(function, x) for function in (tabulated, mish))
+        yield Case(f"x * tanh(softplus(x)), {spread}", {OURS: ours, STOCK: stock, COPY: x.clone})
+
+
+def building(dtype):
+    def build(formulas, order):
+        return Definition("benchmark", *formulas).table(order, dtype, torch.device("cpu"))
+
+    for name, definition in DEFINITIONS.items():
+        for order, kind in enumerate(("values", "derivative")):
+            yield Case(
+                f"{name}, {kind}", {OURS: functools.partial(build, definition.formulas, order)}, seconds=0.05
+            )
+
+
+def tables():
+    for name, dtype in DTYPES.items():
+        yield Table(f"i0 and i0e, {name}", against_stock(dtype), {STOCK: 50, COPY: 1 / 6})
+        yield Table(f"Every function, {name}", against_copy(dtype), {COPY: 1 / 6})
+        yield Table(f"Backward, {name}", backward(dtype), {STOCK: 15})
+        yield Table(f"A tabulated chain, {name}", chain(dtype), {COPY: 1 / 6})
+        yield Table(f"Building one table (the target is 0.2 s), {name}", building(dtype))
