@@ -64,6 +64,20 @@ def test_transforms_and_compilation(dtype):
     assert same(*second)
 
 
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16])
+@hw.enable()
+def test_calls_that_are_handed_back_or_widened_still_compile(kind):
+    def model(x):
+        fixed = x.detach()
+        terms = torch.special.zeta(2.5, x), torch.special.zeta(fixed, x), torch.special.zeta(fixed, 2.0)
+        return torch.stack([*terms, torch.special.legendre_polynomial_p(x, 2), torch.i0(x), x.clone().i0_()])
+
+    x, upstream = (torch.rand(4) + 1.5).to(kind), torch.randn(6, 4).to(kind)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert same(compiled(x), model(x))
+    assert same(gradient(compiled, x, upstream), gradient(model, x, upstream))
+
+
 def test_inductors_disk_cache_keeps_the_two_states_apart():
     stock = torch.compiler.config.cache_key_tag
     with hw.enable():

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .dispatch import AFTER_AUTOGRAD
+
 _Key = torch._C.DispatchKey
 
 
@@ -12,7 +14,8 @@ def to_stock_autograd(keys: Any) -> Any:
 
     PyTorch registers one autograd kernel for every back end, so it is still there under AutogradOther.
     """
-    return keys.remove(_Key.AutogradCPU).add(_Key.AutogradOther)
+    # While tracing, `keys` also holds keys above autograd, which would lead back to the caller.
+    return (keys & AFTER_AUTOGRAD).add(_Key.AutogradOther)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
