@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test bench
+.PHONY: demo test exhaustive bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,9 @@ test: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+exhaustive: $(VENV)/.dev
+	HALFWISE_EXHAUSTIVE=1 $(BIN)/pytest tests/special/test_rounding.py
 
 bench: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/python -m benchmarks --record $(SUITES)

@@ -3,17 +3,19 @@
 import importlib
 from types import ModuleType
 
+from . import special
 from ._accelerate import disable, enable, is_enabled
 from ._ops.layer import linear
 from ._ops.matmul import matmul
 from ._ops.mlp import mlp
 from ._ops.regroup import regroup
+from ._ops.tabulate import tabulate
 
 __version__ = "0.1.0"
 
-__all__ = ["disable", "enable", "is_enabled", "linear", "matmul", "mlp", "regroup"]
+__all__ = ["disable", "enable", "is_enabled", "linear", "matmul", "mlp", "regroup", "special", "tabulate"]
 
-_SUBMODULES = ("amp", "compat", "nn", "precision", "special", "testing")
+_SUBMODULES = ("amp", "compat", "nn", "precision", "testing")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
-from . import overrides
+from . import compile_cache, overrides
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -45,6 +45,7 @@ class Switch:
             _forget_superseded()
             _requests.append(request)
             overrides.active = self._state
+            compile_cache.follow(overrides.active)
         return request
 
     def __enter__(self) -> None:
@@ -74,6 +75,7 @@ def _withdraw(request: _Request) -> None:
             position = _requests.index(request)
             _requests[position:] = [later for later in _requests[position:] if later.thread != request.thread]
         overrides.active = bool(_requests) and _requests[-1].state
+        compile_cache.follow(overrides.active)
 
 
 def _forget_superseded() -> None:
