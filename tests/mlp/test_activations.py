@@ -76,7 +76,14 @@ def test_backward_stays_in_bounds_and_sums_in_float32(isa, dtype, set_threads):
 @pytest.mark.parametrize("training", [False, True])
 def test_a_layer_rounds_once_on_every_route(dtype, activation, onednn, training, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
-    for m, n, k, layout in [(37, 45, 24, "NT"), (3, 45, 40, "NT"), (3, 45, 24, "NN"), (45, 2, 24, "SS")]:
+    for m, n, k, layout in [
+        (37, 45, 24, "NT"),
+        (70, 90, 24, "NT"),
+        (70, 90, 24, "SS"),
+        (3, 45, 40, "NT"),
+        (3, 45, 24, "NN"),
+        (45, 2, 24, "SS"),
+    ]:
         x, b = operands(m, n, k, dtype, layout)
         x, bias = x.mul_(0.25).requires_grad_(training), torch.randn(2 * n).to(dtype)[::2]
         before, slack = exact_product(x, b, bias)

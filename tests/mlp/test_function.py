@@ -107,8 +107,9 @@ def test_output_and_every_gradient_against_float64(
     sizes, working, activation, bias, last, onednn, monkeypatch
 ):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
-    tensors = stack(sizes, working, bias=bias)
-    upstream = torch.randn(11, 9).to(working)
+    rows = 800 if onednn else 11  # small products stay ours
+    tensors = stack(sizes, working, (rows,), bias)
+    upstream = torch.randn(rows, 9).to(working)
     results = with_gradients(fused(activation, last), tensors, upstream)
     bounded = exact_with_bounds(tensors, upstream, activation, last)
     wide = with_gradients(plain(activation, last), [tensor.double() for tensor in tensors], upstream.double())
@@ -129,6 +130,16 @@ def test_a_stack_is_its_layers_bit_for_bit(dtype, activation):
     tensors, upstream = stack([10, 19, 12, 9], dtype), torch.randn(11, 9).to(dtype)
     results = (with_gradients(function, tensors, upstream) for function in (fused(activation, True), chained))
     assert_close(*results, rtol=0, atol=0)
+
+
+@each_activation
+@pytest.mark.parametrize("rows", [(), (1,), (3, 7), (9000,)], ids=str)
+def test_inference_gives_the_bits_of_training(dtype, activation, rows):
+    tensors = stack([33, 70, 12, 1], dtype, rows)
+    with torch.no_grad():
+        output = fused(activation, True)(*tensors)
+    assert torch.equal(output, fused(activation, True)(*tensors))
+    assert output.untyped_storage().nbytes() == output.nbytes
 
 
 def test_those_bounds_reject_a_wrong_activation():
@@ -350,3 +361,9 @@ X, W0, W1 = torch.ones(2, 3), torch.ones(4, 3), torch.ones(5, 4)
 def test_errors_name_the_layer_and_the_values(arguments, error, message):
     with pytest.raises(error, match=message):
         hw.mlp(*arguments)
+
+
+@pytest.mark.parametrize("bias", [X[0], X[0, :1], X[0, 0], W1[:2]], ids=lambda bias: str(list(bias.shape)))
+def test_half_inference_refuses_a_bias_that_only_broadcasts(bias):
+    with pytest.raises(ValueError, match="layer 0's bias"):
+        hw.mlp(X.half(), [W0.half()], [bias.half()])

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._backends.cpu.lookup import check_storage
+from .._backends.cpu.storage import check_storage
 from .._formats import HALF_DTYPES, round_once
 from .._internals import dispatch, stock
 from .._internals.dispatch import OpOverload

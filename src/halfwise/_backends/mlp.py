@@ -1,4 +1,4 @@
-"""Which back end computes the layers of `mlp`. The arguments have been checked."""
+"""Which back end computes the layers of `mlp`."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from .._formats import HALF_DTYPES
 from .._internals.onednn import activated_linear
 from . import products
 from .cpu import activation_backward as cpu
+from .cpu import stack
 from .cpu.gemm import Form, product
 from .reference import activations as reference
 from .reference import products as reference_products
@@ -32,6 +33,18 @@ def mlp(
         if before is not None:
             inputs.append(before)
     return [x, *outputs[:-1], *inputs]
+
+
+def infer(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: Sequence[torch.Tensor | None],
+    activations: tuple[str, ...],
+) -> torch.Tensor | None:
+    """A shortcut to the output for dense CPU tensors, which need not have been checked. It may decline."""
+    if x.dtype in HALF_DTYPES:
+        return stack.infer(products.as_one_matrix(x), weights, biases, activations)
+    return None
 
 
 def _plain_layer(

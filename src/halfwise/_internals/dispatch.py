@@ -1,5 +1,6 @@
 """Dispatch keys, and the autograd function that serves one level of `torch.func`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,11 @@ def inside_forward_ad() -> bool:
 def redispatcher(op: OpOverload) -> Callable[..., Any]:
     """`op.redispatch`, less one Python frame. It releases the GIL while the kernel runs."""
     return op._handle.redispatch_boxed
+
+
+def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
+    """PyTorch's own kernel for dense CPU tensors, past every override."""
+    return functools.partial(redispatcher(op), KeySet(torch._C.DispatchKey.CPU))
 
 
 def argument_defaults(op: OpOverload) -> tuple[Any, ...]:

@@ -16,6 +16,11 @@ def supports(dtype: torch.dtype) -> bool:
     return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
+def reduces_float32_products() -> bool:
+    """Whether the user has allowed float32 products on the CPU to round their operands."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("bf16", "tf32")
+
+
 def activated_linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str
 ) -> torch.Tensor:

@@ -49,15 +49,26 @@ def define_operator(
     fake: Callable[..., Any],
     derivatives: Derivatives,
     vmap: Callable[..., Any],
+    dense_cpu_kernel: Callable[..., Any] | None = None,
 ) -> OpOverload:
     """Define `torch.ops.halfwise.<name>`. The schema has no keyword-only arguments and mutates nothing."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: OpOverload = getattr(torch.ops.halfwise, name).default
     _library.impl(name, kernel, "CompositeExplicitAutograd")
+    if dense_cpu_kernel:
+        _library.impl(name, dense_cpu_kernel, "CPU")
     _library.impl(name, _autograd_kernel(op, name, derivatives), "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, vmap, lib=_library)
     return op
+
+
+def call_without_derivatives(op: OpOverload, *arguments: Any) -> Any:
+    """For a call that records no gradient. Unless forward mode may want it, it skips the autograd kernel."""
+    if torch.compiler.is_compiling() or dispatch.inside_func_transform() or dispatch.inside_forward_ad():
+        return op(*arguments)
+    with dispatch.below_autograd():
+        return op(*arguments)
 
 
 def _flatten(arguments: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from .._backends import mlp as backend
 from .._backends.reference.activations import ACTIVATIONS
 from ..amp import register_autocast
 from .activation_backward import activation_backward_op, check_activation, sum_over_rows
-from .define import define_operator, is_ordinary
+from .define import call_without_derivatives, define_operator, is_ordinary
 from .linear import linear_op, mapped_linear
 from .matmul import matmul_op, total
 
@@ -42,12 +42,13 @@ def mlp(
     tensors = [x, *weights, *[bias for bias in biases if bias is not None]]
     if not all(map(is_ordinary, tensors)):
         return _unfused(x, weights, biases, activation, activate_last)
-    keep = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
-    return mlp_op(x, weights, biases, activation, bool(activate_last), keep)[0]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return mlp_op(x, weights, biases, activation, bool(activate_last), True)[0]
+    return call_without_derivatives(mlp_op, x, weights, biases, activation, bool(activate_last), False)[0]
 
 
-def _layer_activations(layers: int, activation: str, activate_last: bool) -> list[str]:
-    return [activation] * (layers - 1) + [activation if activate_last else "none"]
+def _layer_activations(layers: int, activation: str, activate_last: bool) -> tuple[str, ...]:
+    return (activation,) * (layers - 1) + (activation if activate_last else "none",)
 
 
 def _unfused(
@@ -114,6 +115,23 @@ def _kernel(
 ) -> list[torch.Tensor]:
     _check(x, weights, biases, activation)
     return backend.mlp(x, weights, biases, _layer_activations(len(weights), activation, activate_last), keep)
+
+
+def _dense_cpu_kernel(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: Biases,
+    activation: str,
+    activate_last: bool,
+    keep: bool,
+) -> list[torch.Tensor]:
+    if not keep and activation in ACTIVATIONS and len(weights) == len(biases):
+        output = backend.infer(
+            x, weights, biases, _layer_activations(len(weights), activation, activate_last)
+        )
+        if output is not None:
+            return [output]
+    return _kernel(x, weights, biases, activation, activate_last, keep)
 
 
 def _fake(
@@ -246,6 +264,7 @@ mlp_op = define_operator(
     "mlp(Tensor x, Tensor[] weights, Tensor?[] biases, str activation, bool activate_last, bool keep) "
     "-> Tensor[]",
     kernel=_kernel,
+    dense_cpu_kernel=_dense_cpu_kernel,
     fake=_fake,
     derivatives=_Derivatives(),
     vmap=_vmap,

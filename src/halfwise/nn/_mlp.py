@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._internals.modules import has_hooks
+from .._internals.modules import attributes, has_hooks
 from .._ops.activation_backward import check_activation
 from .._ops.mlp import mlp
 
@@ -37,19 +37,23 @@ class Layers(nn.Module):
             if not hasattr(size, "__index__") or size < 1:
                 raise ValueError(f"MLP: mlp_sizes[{position}] is {size!r}, but must be a positive integer")
         self.num_layers = len(self.mlp_sizes) - 1
+        self._weight_names = [f"weight_{layer}" for layer in range(self.num_layers)]
+        self._bias_names = [f"bias_{layer}" for layer in range(self.num_layers)]
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(self.mlp_sizes)):
-            self.register_parameter(f"weight_{layer}", nn.Parameter(torch.empty(outputs, inputs, **factory)))
             self.register_parameter(
-                f"bias_{layer}", nn.Parameter(torch.empty(outputs, **factory)) if bias else None
+                self._weight_names[layer], nn.Parameter(torch.empty(outputs, inputs, **factory))
+            )
+            self.register_parameter(
+                self._bias_names[layer], nn.Parameter(torch.empty(outputs, **factory)) if bias else None
             )
 
     @property
     def weights(self) -> list[torch.Tensor]:
-        return [getattr(self, f"weight_{layer}") for layer in range(self.num_layers)]
+        return attributes(self, self._weight_names)
 
     @property
     def biases(self) -> list[Any]:
-        return [getattr(self, f"bias_{layer}") for layer in range(self.num_layers)]
+        return attributes(self, self._bias_names)
 
 
 class MLP(Layers):

@@ -15,71 +15,75 @@ from .jit import (
     Schedule,
     Value,
     constant,
-    either,
     kernel,
-    load_floats,
     loop,
     minimum,
-    store_floats,
+    narrow,
+    select,
+    when,
+    widen,
 )
-from .storage import address, extent
+from .storage import check_storage
 
-# A task's sums stay in the L1 cache. Its width is a multiple of a cache line, which no two tasks share.
-_MAX_TASK_COLUMNS = 2048
-_HALVES_PER_LINE = 32
+# A task sums its own rows. Their number follows from the shape alone, so threads do not affect any sum.
+_MAX_TASKS = 32
+_MIN_TASK_ROWS = 16
 # Waking a thread takes about as long as this many elements.
-_ELEMENTS_PER_THREAD = 1 << 14
+_MIN_TASK_ELEMENTS = 1 << 15
 
 
 class _Arguments(NamedTuple):
     grad: int
     kept: int
     out: int
-    column_sums: int
+    sums: int  # a row of float32 for each task
     rows: int
     columns: int
-    task_columns: int
+    task_rows: int
 
 
 @kernel(_Arguments)
 def slope_and_sum(
     job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype, activation: str
 ) -> None:
-    """A task takes some columns through every row, so the order of a sum does not depend on the threads."""
-    first = task * job.task_columns
-    columns = minimum(job.columns - first, job.task_columns)
-    grad, kept, out, column_sums = (
-        Pointer(at, I16) + first for at in (job.grad, job.kept, job.out, job.column_sums)
-    )
-    sums = scratch.to(F32)
-    for column in loop(0, columns, isa.lanes):
-        (sums + column).store(constant(0.0, F32, isa.lanes))
-    for row in loop(0, job.rows):
-        for column in loop(0, columns, isa.lanes):
-            index = row * job.columns + column
-            for whole in either(column + isa.lanes <= columns):
-                count = None if whole else columns - column
-                upstream, at = (load_floats(source + index, dtype, isa, count) for source in (grad, kept))
-                result = times_slope(activation, upstream, at)
-                store_floats(out + index, result, dtype, isa, count)
-                (sums + column).store((sums + column).load(isa.lanes) + result)
-    for column in loop(0, columns, isa.lanes):
-        store_floats(column_sums + column, (sums + column).load(isa.lanes), dtype, isa, columns - column)
+    grad, kept, out = (Pointer(at, I16) for at in (job.grad, job.kept, job.out))
+    sums = Pointer(job.sums, F32) + task * job.columns
+    step = 2 * isa.lanes  # a whole register of halves
+    whole = job.columns & -step
+
+    def add(row: Value, column: Value, count: Value | None = None) -> None:
+        index = row * job.columns + column
+        upstream, at = (grad + index).load(step, count), widen((kept + index).load(step, count), dtype, isa)
+        if activation == "relu":  # it passes bits on, and has nothing to round
+            rounded = select(at <= 0.0, 0, upstream)
+            result = widen(rounded, dtype, isa)
+        else:
+            result = times_slope(activation, widen(upstream, dtype, isa), at)
+            rounded = narrow(result, dtype, isa)
+        (out + index).store(rounded, count)
+        (sums + column).store((sums + column).load(step, count) + result, count)
+
+    for column in loop(0, job.columns):
+        sums[column] = constant(0.0, F32)
+    for row in loop(task * job.task_rows, minimum((task + 1) * job.task_rows, job.rows)):
+        for column in loop(0, whole, step):
+            add(row, column)
+        with when(whole < job.columns):
+            add(row, whole, job.columns - whole)
 
 
 def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
     """Of half CPU tensors of one shape and dtype, not empty."""
-    for tensor in (grad, kept):
-        address(tensor, 2 * extent(tensor.shape, tensor.stride()))
+    check_storage(grad)
+    check_storage(kept)
     grad, kept = grad.contiguous(), kept.contiguous()
     columns = grad.shape[-1]
-    out, column_sums = torch.empty_like(grad), grad.new_empty(columns)
-    workers = max(1, min(torch.get_num_threads(), grad.numel() // _ELEMENTS_PER_THREAD))
-    task_columns = min(-(-columns // (workers * _HALVES_PER_LINE)) * _HALVES_PER_LINE, _MAX_TASK_COLUMNS)
-    tasks = -(-columns // task_columns)
-    addresses = (tensor.data_ptr() for tensor in (grad, kept, out, column_sums))
+    rows = grad.numel() // columns
+    task_rows = max(_MIN_TASK_ROWS, _MIN_TASK_ELEMENTS // columns, -(-rows // _MAX_TASKS))
+    tasks = -(-rows // task_rows)
+    out, sums = grad.new_empty(grad.shape), grad.new_empty(tasks, columns, dtype=torch.float32)
+    addresses = (tensor.data_ptr() for tensor in (grad, kept, out, sums))
     slope_and_sum(isas.current(), grad.dtype, activation).launch(
-        Schedule(tasks, min(workers, tasks), 4 * task_columns),
-        (*addresses, grad.numel() // columns, columns, task_columns),
+        Schedule(tasks, min(tasks, torch.get_num_threads())), (*addresses, rows, columns, task_rows)
     )
-    return [out, column_sums]
+    return [out, sums.sum(0).to(grad.dtype)]

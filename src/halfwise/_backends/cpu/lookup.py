@@ -26,7 +26,6 @@ from .jit import (
     vector_of,
     when,
 )
-from .storage import address, extent
 
 
 class Gathers(NamedTuple):
@@ -136,10 +135,6 @@ def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor)
     call = _Call(table.data_ptr(), x.data_ptr(), grad.data_ptr(), out.data_ptr(), out.numel())
     compiled.launch(_schedule(call), call)
     return out
-
-
-def check_storage(tensor: torch.Tensor) -> None:
-    address(tensor, tensor.element_size() * extent(tensor.shape, tensor.stride()))
 
 
 def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor, spare: torch.Tensor | None) -> torch.Tensor:

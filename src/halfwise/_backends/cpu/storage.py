@@ -29,6 +29,18 @@ def address(tensor: torch.Tensor, extent_bytes: int) -> int:
     return first
 
 
+def check_storage(tensor: torch.Tensor) -> None:
+    """For a tensor that PyTorch is about to copy: its own kernels crash on a freed storage."""
+    address(tensor, tensor.element_size() * extent(tensor.shape, tensor.stride()))
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * size)
+    return tuple(strides[: len(shape)][::-1])
+
+
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """False only if every element has an address of its own."""
     reach = 1

@@ -4,6 +4,7 @@ import torch
 
 from ..._formats import FORMATS, HALF_DTYPES
 from ..cpu import lookup as cpu
+from ..cpu.storage import check_storage
 from ..reference import lookup as reference
 from .definition import Definition, find, has_float64
 
@@ -36,7 +37,7 @@ def values(x: torch.Tensor, name: str) -> torch.Tensor:
     if x.numel() == 0:
         return torch.empty_like(x)
     if x.is_cpu:
-        cpu.check_storage(x)
+        check_storage(x)
     if x.dtype not in HALF_DTYPES:
         return _like(x, _in_float64(definition, x, 0))
     return (cpu if x.is_cpu else reference).values(definition.table(0, x.dtype, x.device), x)
@@ -49,8 +50,8 @@ def scaled_derivatives(grad: torch.Tensor, x: torch.Tensor, name: str, order: in
     if x.numel() == 0:
         return torch.empty_like(x)
     if x.is_cpu:
-        cpu.check_storage(x)
-        cpu.check_storage(grad)
+        check_storage(x)
+        check_storage(grad)
     if x.dtype not in HALF_DTYPES:
         slopes = _in_float64(definition, x, order)
         return _like(x, slopes * grad.to(slopes.device))

@@ -21,13 +21,28 @@ from .skinny import dot_tile, dots, scaled_rows
 _CPU = torch.device("cpu")
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     kernel: Kernel
     schedule: Schedule
     arguments: tuple[int, ...]
     transposed: bool
     shape: tuple[int, ...]
     extents: tuple[int, ...]  # in bytes, of A, B, the addend and the output
+
+    def run(
+        self,
+        a: int,
+        b: int,
+        out: int,
+        addend: int,
+        unactivated: int = 0,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+    ) -> None:
+        """On checked addresses."""
+        if self.transposed:
+            a, b = b, a
+        self.kernel.launch(self.schedule, (a, b, out, addend, unactivated, alpha, beta, *self.arguments))
 
 
 def product(
@@ -51,7 +66,7 @@ def product(
     dtype = a.dtype
     if dtype not in HALF_DTYPES:
         return None
-    plan = _plan(
+    plan = plan_product(
         form,
         (dtype, a.shape, a.stride()),
         (b.dtype, b.shape, b.stride()),
@@ -64,11 +79,11 @@ def product(
     )
     if plan is None:
         return None
-    kernel, schedule, arguments, transposed, shape, (a_bytes, b_bytes, addend_bytes, out_bytes) = plan
+    a_bytes, b_bytes, addend_bytes, out_bytes = plan.extents
     a_at, b_at = address(a, a_bytes), address(b, b_bytes)
     addend_at = 0 if addend is None or beta == 0 else address(addend, addend_bytes)
     if out is None:
-        out = torch.empty(size=shape, dtype=dtype, device=_CPU)
+        out = torch.empty(size=plan.shape, dtype=dtype, device=_CPU)
         out_at = out.data_ptr()
     else:
         out_at = address(out, out_bytes)
@@ -78,10 +93,7 @@ def product(
             read.append((addend_at, addend_bytes))
         if any(start < out_at + out_bytes and out_at < start + size for start, size in read):
             return None
-    if transposed:
-        a_at, b_at = b_at, a_at
-    unactivated_at = 0 if unactivated is None else unactivated.data_ptr()
-    kernel.launch(schedule, (a_at, b_at, out_at, addend_at, unactivated_at, alpha, beta, *arguments))
+    plan.run(a_at, b_at, out_at, addend_at, 0 if unactivated is None else unactivated.data_ptr(), alpha, beta)
     return out
 
 
@@ -97,7 +109,7 @@ def _same_layout(first: Any, second: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=2048)
-def _plan(
+def plan_product(
     form: Form,
     a: Any,
     b: Any,
@@ -107,7 +119,8 @@ def _plan(
     target: isa.Isa,
     threads: int,
     onednn: bool,
-) -> _Plan | None:
+) -> Plan | None:
+    """Each tensor is given as (dtype, shape, strides), or None."""
     layouts: Any = [given and Layout(given[0], tuple(given[1]), given[2]) for given in (a, b, addend, out)]
     described = describe(form, *layouts)
     if described is None:
@@ -124,7 +137,7 @@ def _plan(
     kernel = _kernel(chosen, geometry, dtype, activation, target)
     partition, schedule = cut(geometry, chosen, threads, target)
     extents = tuple(0 if layout is None else 2 * extent(layout.shape, layout.strides) for layout in layouts)
-    return _Plan(kernel, schedule, (*geometry, *partition), transposed, shape, extents)
+    return Plan(kernel, schedule, (*geometry, *partition), transposed, shape, extents)
 
 
 def _kernel(chosen: Route, g: Geometry, dtype: torch.dtype, activation: str, target: isa.Isa) -> Kernel:

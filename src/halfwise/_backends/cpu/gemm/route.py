@@ -63,7 +63,9 @@ def choose(g: Geometry, dtype: torch.dtype, onednn: bool, activated: bool = Fals
     route = _own_route(g)
     # Half instructions win unless the time is that of reading B: up to four rows, on a matrix of some size.
     reading_bound = route is not Route.BLOCKED and g.rows <= 4 and min(g.depth, g.columns) >= 128
-    if onednn and has_native_product(dtype) and not reading_bound:
+    # Nor do they repay oneDNN's cost of a call on a small product.
+    small = g.batches * g.rows * g.columns * g.depth <= 1 << 16
+    if onednn and has_native_product(dtype) and not (reading_bound or small):
         return Route.PYTORCH, False
     # PyTorch's plain kernels would round before an activation.
     if not activated and _suits_plain_loops(g):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..storage import may_overlap_itself
+from ..storage import contiguous_strides, may_overlap_itself
 from .arguments import Geometry
 
 Sizes = tuple[int, ...]
@@ -66,7 +66,7 @@ def describe(
 
     a_strides = (*a_batch, *a.strides[-2:-1], *(0,) * has_columns)
     b_strides = (*b_batch, *(0,) * has_rows, *(b.strides[-1:] if has_columns else ()))
-    out_strides = _contiguous_strides(shape) if out is None else out.strides
+    out_strides = contiguous_strides(shape) if out is None else out.strides
     axes: list[_Axis] = list(zip(shape, a_strides, b_strides, out_strides, added, strict=True))
     column = axes.pop() if has_columns else _UNIT
     row = axes.pop() if has_rows else _UNIT
@@ -98,13 +98,6 @@ def _broadcast_strides(shape: Sizes, strides: Sizes, target: Sizes) -> Sizes | N
     ):
         return None
     return (0,) * missing + tuple(0 if size == 1 else step for size, step in zip(shape, strides, strict=True))
-
-
-def _contiguous_strides(shape: Sizes) -> Sizes:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * size)
-    return tuple(strides[: len(shape)][::-1])
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
