@@ -99,11 +99,16 @@ def contenders(arguments, entry=through_module):
     return {OURS: entry(*arguments), **installed_peers(*arguments), **in_pytorch(*arguments)}
 
 
+def warm_up(shape):
+    """A virtual machine's host may take back memory that lay free during a slow peer's turn."""
+    return 0.1 if shape is TORCHREC else 0.005
+
+
 def forward(shapes, dtype, entry=through_module):
     for shape in shapes:
         arguments = problem(shape, dtype)
         copy = {COPY: lambda values=arguments[0]: [value.clone() for value in values]}
-        yield Case(shape.name, contenders(arguments, entry) | copy)
+        yield Case(shape.name, contenders(arguments, entry) | copy, warm_up=warm_up(shape))
 
 
 def forward_and_backward(dtype):
@@ -119,7 +124,7 @@ def forward_and_backward(dtype):
         def both_passes(run, values=values, grads=grads):
             return lambda: torch.autograd.grad(run(), values, grads)
 
-        yield Case(shape.name, {name: both_passes(run) for name, run in runs.items()})
+        yield Case(shape.name, {name: both_passes(run) for name, run in runs.items()}, warm_up=warm_up(shape))
 
 
 def tables():

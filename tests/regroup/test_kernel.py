@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import halfwise as hw
 from halfwise._backends import regroup as backend
+from halfwise._backends.cpu.regroup import launch
 from halfwise._backends.reference import regroup as reference
 from halfwise._regroup_plan.plan import parse, transposed
 from tests.guarded import guarded
@@ -61,6 +62,23 @@ def test_copies_stay_in_bounds(isa, kind):
     for layout in LAYOUTS.values():
         values = [layout(random_bits((3, sum(row)), kind)) for row in REMAINDERS.lengths]
         assert_same_bits(between_guards(values, plan_of(REMAINDERS), kind), sliced(values, *REMAINDERS))
+
+
+@pytest.mark.parametrize("kind", [torch.uint8, torch.bfloat16, torch.complex128], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [[[64, 192, 64], [128] * 5], [[64, 192, 63], [128] * 5]], ids=["lines", "odd"]
+)
+def test_large_outputs_are_streamed_if_they_are_whole_cache_lines(isa, kind, lengths, monkeypatch, request):
+    request.addfinalizer(launch._prepare.cache_clear)
+    launch._prepare.cache_clear()
+    variants, compiled = [], launch.regroup_runs
+    monkeypatch.setattr(launch, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(launch, "regroup_runs", lambda *key: variants.append(key[1]) or compiled(*key))
+    spec = shuffled(lengths)
+    for layout in LAYOUTS.values():
+        values = [layout(random_bits((70, sum(row)), kind)) for row in lengths]
+        assert_same_bits(between_guards(values, plan_of(spec), kind), sliced(values, *spec))
+    assert any(variant.streams for variant in variants) == (lengths[0][-1] == 64)
 
 
 @pytest.mark.parametrize("length", [1, 3, 8, 31, 64, 100, 300])

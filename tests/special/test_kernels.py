@@ -1,4 +1,4 @@
-"""The lookup kernels, on every instruction set, with and without gathers."""
+"""The lookup kernels, on every instruction set."""
 
 import numpy as np
 import pytest
@@ -13,11 +13,6 @@ from tests.guarded import guarded
 from tests.special.oracle import every_value, same
 
 
-@pytest.fixture(params=[True, False], ids=["gather", "scalar"])
-def kernels(request, isa, monkeypatch):
-    monkeypatch.setitem(lookup.GATHERS, isa.name, lookup.Gathers(request.param, request.param))
-
-
 def random_bits(count, dtype):
     return torch.randint(-(2**15), 2**15, (count,), dtype=torch.int16).view(dtype)
 
@@ -27,7 +22,7 @@ def entries(table, x):
 
 
 def random_slopes():
-    count = (1 << 16) + 1
+    count = 1 << 16
     return torch.randn(count, dtype=torch.float64) * 2.0 ** torch.randint(-160, 160, (count,)).double()
 
 
@@ -38,8 +33,8 @@ def check(backend, x, grad, table, slopes):
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
-def test_every_remainder_stays_in_bounds(kernels, dtype, side, monkeypatch):
-    table, slopes = guarded(random_bits((1 << 16) + 1, dtype), side), guarded(random_slopes(), side)
+def test_every_remainder_stays_in_bounds(isa, dtype, side, monkeypatch):
+    table, slopes = guarded(random_bits(1 << 16, dtype), side), guarded(random_slopes(), side)
     allocate = torch.empty_like
     monkeypatch.setattr(torch, "empty_like", lambda x: guarded(allocate(x), side))
     for count in (*range(1, 35), lookup.TASK_ELEMENTS + 1):
@@ -48,10 +43,10 @@ def test_every_remainder_stays_in_bounds(kernels, dtype, side, monkeypatch):
         check(lookup, guarded(x, side), guarded(random_bits(count, dtype), side), table, slopes)
 
 
-def test_every_pattern_on_several_threads(kernels, dtype, set_threads):
+def test_every_pattern_on_several_threads(isa, dtype, set_threads):
     set_threads(3)
     x = every_value(dtype).repeat(3)[:-7]
-    check(lookup, x, random_bits(len(x), dtype), random_bits((1 << 16) + 1, dtype), random_slopes())
+    check(lookup, x, random_bits(len(x), dtype), random_bits(1 << 16, dtype), random_slopes())
 
 
 @pytest.mark.parametrize("backend", [lookup, reference], ids=["cpu", "reference"])
@@ -61,24 +56,24 @@ def test_products_beside_a_tie_are_rounded_once(backend, isa, dtype):
     below, above = ordered[:-1], ordered[1:]
     ties = (below.double() + above.double()) / 2
     for nudge, expected in ((1 - 2.0**-50, below), (1 + 2.0**-50, above)):
-        slopes = torch.zeros((1 << 16) + 1, dtype=torch.float64)
+        slopes = torch.zeros(1 << 16, dtype=torch.float64)
         slopes[: len(ties)] = ties * nudge
         assert same(backend.scaled_derivatives(slopes, -torch.ones_like(below), below), -expected)
 
 
 def test_the_reference_back_end_agrees_in_values_and_strides(dtype):
     x, grad = every_value(dtype).view(256, 256).mT, random_bits(1 << 16, dtype).view(256, 256)
-    table, slopes = random_bits((1 << 16) + 1, dtype), random_slopes()
+    table, slopes = random_bits(1 << 16, dtype), random_slopes()
     check(reference, x, grad, table, slopes)
     assert reference.values(table, x).stride() == lookup.values(table, x).stride()
     assert reference.scaled_derivatives(slopes, grad, x).stride() == x.stride()
 
 
-def test_tables_are_padded_and_follow_the_device(dtype):
+def test_tables_follow_the_device(dtype):
     for order, kind in enumerate((dtype, torch.float64)):
         for device in map(torch.device, ("cpu", "meta")):
             table = DEFINITIONS["i0"].table(order, dtype, device)
-            assert (table.shape, table.dtype, table.device) == ((65537,), kind, device)
+            assert (table.shape, table.dtype, table.device) == ((65536,), kind, device)
 
 
 @pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32])

@@ -19,7 +19,6 @@ import torch
 
 from .._internals import dispatch
 from .._internals.dispatch import OpOverload
-from .._internals.modes import CPU_KEYS
 
 # Takes the operator's arguments, all dense CPU tensors. Returns the result, or None to leave it to PyTorch.
 Server = Callable[..., Any]
@@ -112,6 +111,6 @@ def _override(op: OpOverload, library: torch.library.Library) -> _Override:
 def _take_detour(
     detour: Detour, redispatch: Callable[..., Any], keys: Any, /, *arguments: Any, **keywords: Any
 ) -> Any:
-    if keys.raw_repr() != CPU_KEYS:
+    if keys.raw_repr() != dispatch.CPU_KEYS:
         return redispatch(keys, *arguments, **keywords)
     return detour(functools.partial(redispatch, keys), *arguments, **keywords)

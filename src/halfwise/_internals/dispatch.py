@@ -23,6 +23,9 @@ AFTER_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(torch._C.Dispat
 
 # `raw_repr()` of the keys that a BackendSelect kernel gets when every tensor is dense and on the CPU.
 DENSE_CPU_KEYS: int = (KeySet(torch._C.DispatchKey.CPU).add(torch._C.DispatchKey.BackendSelect)).raw_repr()
+# What is left of them below BackendSelect.
+_CPU_KEY_SET: Any = KeySet(torch._C.DispatchKey.CPU)
+CPU_KEYS: int = _CPU_KEY_SET.raw_repr()
 
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 without_autocast: Any = torch._C._DisableAutocast
@@ -41,7 +44,7 @@ def redispatcher(op: OpOverload) -> Callable[..., Any]:
 
 def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     """PyTorch's own kernel for dense CPU tensors, past every override."""
-    return functools.partial(redispatcher(op), KeySet(torch._C.DispatchKey.CPU))
+    return functools.partial(redispatcher(op), _CPU_KEY_SET)
 
 
 def argument_defaults(op: OpOverload) -> tuple[Any, ...]:

@@ -5,10 +5,6 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-# What is left below BackendSelect when every tensor is dense and on the CPU.
-CPU_KEY_SET: Any = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-CPU_KEYS: int = CPU_KEY_SET.raw_repr()
-
 # An autocast key that outranks AutocastCPU, and on which PyTorch has no kernels. No CPU tensor carries it,
 # so kernels there run only in a thread that includes it, and real CPU autocast never pays for them.
 SPARE_AUTOCAST_KEY = "AutocastIPU"

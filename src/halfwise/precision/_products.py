@@ -15,7 +15,7 @@ from torch import Tensor
 from .._accelerate import overrides
 from .._formats import round_to_bf32, round_to_tf32
 from .._internals import dispatch, flags
-from .._internals.modes import CPU_KEY_SET, aten_operator
+from .._internals.modes import aten_operator
 from . import _fused
 
 Kernel = Callable[..., Any]
@@ -101,7 +101,7 @@ def _unfused(operation: str, steps: Kernel, stock: Kernel, *arguments: Any, **ke
 
 def _stock_matmul(a: Tensor, b: Tensor) -> Tensor:
     op = torch.ops.aten.mm.default if a.dim() == 2 else torch.ops.aten.bmm.default
-    return dispatch.redispatcher(op)(CPU_KEY_SET, a, b)
+    return dispatch.cpu_kernel(op)(a, b)
 
 
 @functools.cache

@@ -1,4 +1,7 @@
-"""Table lookups by bit pattern: a function's values, and its derivative times an upstream gradient."""
+"""Table lookups by bit pattern: a function's values, and its derivative times an upstream gradient.
+
+Entries are loaded one by one into a vector. On AMD's Zen 5, gather instructions take up to 1.7 times as long.
+"""
 
 from typing import NamedTuple
 
@@ -16,8 +19,6 @@ from .jit import (
     Record,
     Schedule,
     Value,
-    can_gather,
-    gather,
     kernel,
     load_floats,
     loop,
@@ -27,24 +28,10 @@ from .jit import (
     when,
 )
 
-
-class Gathers(NamedTuple):
-    """Which kernels load by vector gather. The others load one element at a time, with the same results."""
-
-    values: bool
-    derivatives: bool
-
-
-# By the instruction set's name. One that is not listed has no gather instruction.
-GATHERS = {
-    "avx512": Gathers(values=True, derivatives=True),
-    "avx2": Gathers(values=True, derivatives=True),
-}
-
 # About 10 µs of work, which repays waking a thread. Whole cache lines, so that no two tasks share one.
 TASK_ELEMENTS = 1 << 15
 
-_SCALAR_UNROLL = 8
+_VALUES_AT_ONCE = 8
 
 # Of float64's 53 bits 13 stay: float16's 11, and two more, after which a second rounding is harmless.
 _DROPPED_BITS = (1 << 40) - 1
@@ -65,35 +52,32 @@ def _span(job: Record, task: Value, step: int) -> tuple[Value, Value, Value]:
     return first, end & -step, end
 
 
+def _entries(table: Pointer, x: Pointer, lanes: int) -> Value:
+    """Two patterns come with each load, since loads are what limits this loop."""
+    pairs = [(x + lane).to(I32).load() for lane in range(0, lanes, 2)]
+    return vector_of([table[pattern.to(I64)] for pair in pairs for pattern in (pair & 0xFFFF, pair >> 16)])
+
+
 @kernel(_Call)
-def look_up_values(job: Record, task: Value, scratch: Pointer, isa: Isa, gathers: bool) -> None:
+def look_up_values(job: Record, task: Value, scratch: Pointer, isa: Isa) -> None:
     table, x, out = (Pointer(start, I16) for start in (job.table, job.x, job.out))
-    step = isa.lanes if gathers else _SCALAR_UNROLL
-    first, whole, end = _span(job, task, step)
-    for i in loop(first, whole, step):
-        if gathers:
-            (out + i).store(gather(table, (x + i).load(step).to(I32), I32, isa).to(I16))
-        else:
-            entries = [table[x[i + lane].to(I64)] for lane in range(step)]
-            for lane, entry in enumerate(entries):
-                out[i + lane] = entry
+    first, whole, end = _span(job, task, _VALUES_AT_ONCE)
+    for i in loop(first, whole, _VALUES_AT_ONCE):
+        (out + i).store(_entries(table, x + i, _VALUES_AT_ONCE))
     for i in loop(whole, end):
         out[i] = table[x[i].to(I64)]
 
 
 @kernel(_Call)
-def scale_by_derivatives(
-    job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype, gathers: bool
-) -> None:
+def scale_by_derivatives(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
     table = Pointer(job.table, F64)
     x, grad, out = (Pointer(start, I16) for start in (job.x, job.grad, job.out))
 
     def step(i: Value, count: Value | None = None) -> None:
-        if gathers:
-            slopes = gather(table, (x + i).load(isa.lanes, count).to(I32), F64, isa)
+        if count is None:
+            slopes = _entries(table, x + i, isa.lanes)
         else:
-            lanes = [lane if count is None else minimum(count - 1, lane) for lane in range(isa.lanes)]
-            slopes = vector_of([table[x[i + lane].to(I64)] for lane in lanes])
+            slopes = vector_of([table[x[i + minimum(count - 1, lane)].to(I64)] for lane in range(isa.lanes)])
         products = load_floats(grad + i, dtype, isa, count).to(F64) * slopes
         store_floats(out + i, _rounded_to_odd(products), dtype, isa, count)
 
@@ -115,11 +99,10 @@ def _rounded_to_odd(doubles: Value) -> Value:
 
 
 def values(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """`table[x]`. The table has a 16-bit entry for each pattern, and one of padding."""
+    """`table[x]`. The table has a 16-bit entry for each pattern."""
     out = torch.empty_like(x)
     x = _laid_out_like(out, x, spare=out)
-    target = isas.current()
-    compiled = look_up_values(target, _gathers(target).values)
+    compiled = look_up_values(isas.current())
     call = _Call(table.data_ptr(), x.data_ptr(), 0, out.data_ptr(), out.numel())
     compiled.launch(_schedule(call), call)
     return out
@@ -130,8 +113,7 @@ def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor)
     out = torch.empty_like(x)
     grad = _laid_out_like(out, grad, spare=out)
     x = _laid_out_like(out, x, spare=None if grad is out else out)
-    target = isas.current()
-    compiled = scale_by_derivatives(target, x.dtype, _gathers(target).derivatives)
+    compiled = scale_by_derivatives(isas.current(), x.dtype)
     call = _Call(table.data_ptr(), x.data_ptr(), grad.data_ptr(), out.data_ptr(), out.numel())
     compiled.launch(_schedule(call), call)
     return out
@@ -142,10 +124,6 @@ def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor, spare: torch.Tensor 
     if tensor.stride() == out.stride() or (tensor.is_contiguous() and out.is_contiguous()):
         return tensor
     return (torch.empty_like(out) if spare is None else spare).copy_(tensor)
-
-
-def _gathers(target: Isa) -> Gathers:
-    return GATHERS[target.name] if target.name in GATHERS and can_gather(target) else Gathers(False, False)
 
 
 def _schedule(call: _Call) -> Schedule:

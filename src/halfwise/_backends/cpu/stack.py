@@ -9,6 +9,7 @@ import torch
 from ..._internals import onednn
 from . import isa
 from .gemm import Form, Plan, plan_product
+from .jit import CACHE_LINE
 from .storage import address, contiguous_strides, extent
 
 _CPU = torch.device("cpu")
@@ -59,5 +60,5 @@ def _plan(
             return None
         x = (x[0], plan.shape, contiguous_strides(plan.shape))
         plans.append(plan)
-        ends.append(ends[-1] + -(-2 * extent(*x[1:]) // 64) * 64)
+        ends.append(ends[-1] + -(-2 * extent(*x[1:]) // CACHE_LINE) * CACHE_LINE)
     return (plans, [*ends[:-2], None], ends[-2]) if ends[-2] <= _MAX_HIDDEN_BYTES else None

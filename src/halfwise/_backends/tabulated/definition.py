@@ -69,9 +69,7 @@ class Definition:
     def _fill(self, order: int, dtype: torch.dtype) -> torch.Tensor:
         every_value = torch.arange(PATTERNS, device=_CPU).to(torch.int16).view(dtype).double()
         exact = self._evaluate_for_table(every_value, order)
-        entries = exact if order else round_once(exact, dtype)
-        # A vector gather loads 32 bits, and so reads one entry past the last.
-        return torch.cat([entries, entries.new_zeros(1)])
+        return (exact if order else round_once(exact, dtype)).clone(memory_format=torch.contiguous_format)
 
     def _evaluate_for_table(self, x: torch.Tensor, order: int) -> torch.Tensor:
         return self.evaluate(x, order)

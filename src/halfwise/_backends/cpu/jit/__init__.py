@@ -7,9 +7,8 @@ is generated, which is how one definition unrolls to any register tile and vecto
 
 from .control import Record, Variable, either, loop, repeat_while, subroutine, switch, when
 from .convert import load_floats, narrow, store_floats, widen
-from .gather import can_gather, gather
 from .kernel import Kernel, Schedule, kernel
-from .memory import Pointer, keep_loads_apart, stack_array
+from .memory import CACHE_LINE, Pointer, fence, keep_loads_apart, stack_array
 from .values import (
     F32,
     F64,
@@ -29,6 +28,7 @@ from .values import (
 )
 
 __all__ = [
+    "CACHE_LINE",
     "F32",
     "F64",
     "I8",
@@ -41,11 +41,10 @@ __all__ = [
     "Schedule",
     "Value",
     "Variable",
-    "can_gather",
     "constant",
     "either",
+    "fence",
     "fma",
-    "gather",
     "intrinsic",
     "keep_loads_apart",
     "kernel",

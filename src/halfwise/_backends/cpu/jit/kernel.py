@@ -13,11 +13,10 @@ from llvmlite import ir
 from ..isa import Isa
 from . import cache, compiler, threads
 from .control import Record, Variable, either, loop, repeat_while
-from .memory import Pointer, stack_array
+from .memory import CACHE_LINE, Pointer, stack_array
 from .values import F64, I8, I32, I64, POINTER, Value, builder, constant, defining
 
 _ENTRY = "launch"
-_CACHE_LINE = 64
 _HEADER = ("parallel_for", "scratch", "tasks", "workers", "scratch_bytes")
 
 # One kernel compiles at a time, and a fork waits for it: the child would inherit LLVM's locks held.
@@ -49,7 +48,7 @@ class Kernel:
     def launch(self, schedule: Schedule, arguments: Sequence[float]) -> None:
         """Run every task. The caller has checked the arguments, and keeps their memory alive."""
         tasks, workers, scratch_bytes = schedule
-        scratch_bytes += -scratch_bytes % _CACHE_LINE
+        scratch_bytes += -scratch_bytes % CACHE_LINE
         _owner, scratch, _ = threads.scratch(workers * scratch_bytes)
         if self._entry(self._pack(self._parallel_for, scratch, tasks, workers, scratch_bytes, *arguments)):
             raise RuntimeError("halfwise: PyTorch's thread pool could not run a kernel")

@@ -1,4 +1,4 @@
-"""Addresses in generated code. Nothing here assumes more alignment than a byte."""
+"""Addresses in generated code. Only `stream` needs them aligned."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from .values import (
     type_suffix,
     vector_of,
 )
+
+CACHE_LINE = 64
 
 
 class Pointer:
@@ -59,6 +61,11 @@ class Pointer:
             name = f"llvm.masked.store.{type_suffix(value.element, value.lanes)}.p0"
             call_llvm(name, ir.VoidType(), [value.llvm, self.llvm, I32(1), _first(count, value.lanes)])
 
+    def stream(self, value: Value) -> None:
+        """Store whole cache lines, which must be aligned, past the caches. A task then ends with `fence`."""
+        store = builder().store(value.llvm, self.llvm, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
     def load_strided(self, stride: Value, lanes: int, count: Value) -> Value:
         """`count` elements, `stride` apart. Further lanes repeat the last of them."""
         return vector_of([self[minimum(count - 1, lane) * stride] for lane in range(lanes)])
@@ -79,6 +86,10 @@ class Pointer:
 
 def _first(count: Value, lanes: int) -> ir.Value:
     return (lane_numbers(lanes) < minimum(count, lanes).to(I32)).llvm
+
+
+def fence() -> None:
+    builder().fence("seq_cst")
 
 
 def keep_loads_apart() -> None:

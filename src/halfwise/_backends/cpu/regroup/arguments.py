@@ -48,6 +48,7 @@ class Variant(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # the outputs' and then any others; none if bits are only moved
     has_sums: bool
     key_dim: int
+    streams: bool  # bits are only moved, no input is strided, and every run is whole lines of the cache
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)

@@ -14,6 +14,7 @@ from llvmlite import ir
 from ...._formats import HALF_DTYPES
 from ..isa import Isa
 from ..jit import (
+    CACHE_LINE,
     F32,
     F64,
     I64,
@@ -23,6 +24,7 @@ from ..jit import (
     Variable,
     constant,
     either,
+    fence,
     kernel,
     loop,
     maximum,
@@ -120,7 +122,7 @@ def _widths(limit: Value, widest: int) -> Iterator[int]:
 def regroup_runs(job: Record, number: Value, _scratch: Pointer, isa: Isa, variant: Variant) -> None:
     top, left = number // job.column_tasks * job.task_rows, number % job.column_tasks * job.task_columns
     bottom, right = minimum(top + job.task_rows, job.rows), minimum(left + job.task_columns, job.columns)
-    runs = Pointer(job.runs, I64)
+    runs, terms = Pointer(job.runs, I64), Pointer(job.terms, I64)
     first, last = (_run_holding(column, runs, job.run_count) for column in (left, right - 1))
     for row in loop(top, bottom, job.block_rows):
         rows = minimum(bottom - row, job.block_rows)
@@ -128,7 +130,28 @@ def regroup_runs(job: Record, number: Value, _scratch: Pointer, isa: Isa, varian
             run = runs + index * RUN_FIELDS
             start, stop = maximum(run[RUN_START], left), minimum(run[RUN_FIELDS + RUN_START], right)
             rectangle = _Rectangle(job, (row, start), (rows, stop - start), variant.key_dim)
-            _fill(rectangle, run, Pointer(job.terms, I64), variant, isa)
+            if variant.streams:
+                following = runs + minimum(index + 1, last) * RUN_FIELDS
+                upcoming = _Rectangle(job, (row, following[RUN_START]), (rows, stop - start), variant.key_dim)
+                _stream(rectangle, run, upcoming.operand(terms + following[RUN_TERMS]), terms, variant)
+            else:
+                _fill(rectangle, run, terms, variant, isa)
+    if variant.streams:
+        fence()
+
+
+def _stream(
+    rectangle: _Rectangle, run: Pointer, upcoming: _Operand, terms: Pointer, variant: Variant
+) -> None:
+    """Copy whole cache lines past the caches, which spares reading them first, and prefetch the next run."""
+    itemsize, one = variant.itemsize, constant(1)
+    target = rectangle.operand(run + RUN_OUTPUT)._replace(step=one)
+    source = rectangle.operand(terms + run[RUN_TERMS])
+    width = CACHE_LINE // itemsize
+    for line in loop(0, rectangle.lines):
+        for index in loop(0, rectangle.length, width):
+            upcoming.at(line, index, itemsize).prefetch()
+            target.at(line, index, itemsize).stream(source.load(line, index, itemsize, width))
 
 
 def _run_holding(column: Value, runs: Pointer, count: Value) -> Value:

@@ -10,7 +10,7 @@ import torch
 from ...._formats import HALF_DTYPES
 from ...._regroup_plan.plan import CACHE_SIZE, Plan
 from .. import isa
-from ..jit import Kernel, Schedule
+from ..jit import CACHE_LINE, Kernel, Schedule
 from ..storage import address, extent
 from .arguments import RUN_FIELDS, Partition, Variant, runs_and_terms
 from .kernel import regroup_runs
@@ -25,9 +25,11 @@ _TASKS_A_WORKER = 8
 # A block of the outputs and what it is read from fit in the smallest L1 cache together.
 _BLOCK_BYTES = 16 << 10
 # Wide rows overflow it anyway. Taken singly, each key is a cache miss that the prefetchers cannot foresee.
-_FEWEST_BLOCK_ROWS = 16
+_FEWEST_BLOCK_ROWS = 32
 # From a transposed input, a block uses all of each cache line that it touches.
 _STRIDED_BLOCK_ROWS = 64
+# Outputs of this size would not stay in the caches, so they are written past them.
+_STREAMED_BYTES = 8 << 20
 
 # One element of the widest dtype. With strides of 0, it is the input of every run of zeros.
 _ZEROS = array("q", [0, 0])
@@ -51,22 +53,32 @@ def regroup(
     False means that nothing was written, because this kernel does not convert or add these dtypes.
     """
     layouts = tuple([(value.dtype, value.shape, value.stride()) for value in values])
-    launch = _prepare(plan, layouts, outputs[0].dtype, key_dim, isa.current(), torch.get_num_threads())
+    starts = [output.data_ptr() for output in outputs]
+    aligned = not any(start % CACHE_LINE for start in starts)
+    launch = _prepare(
+        plan, layouts, outputs[0].dtype, key_dim, aligned, isa.current(), torch.get_num_threads()
+    )
     # Ahead of any refusal: PyTorch's own kernels crash on a freed storage.
     addresses = array("q", map(address, values, launch.extents))
     if launch.kernel is None:
         return False
     addresses.append(_ZEROS.buffer_info()[0])
-    for output in outputs:
-        addresses.append(output.data_ptr())
-        prefer_huge_pages(addresses[-1], output.nbytes)
+    addresses.extend(starts)
+    for start, output in zip(starts, outputs, strict=True):
+        prefer_huge_pages(start, output.nbytes)
     launch.kernel.launch(launch.schedule, (addresses.buffer_info()[0], *launch.arguments))
     return True
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _prepare(
-    plan: Plan, layouts: tuple[Layout, ...], dtype: torch.dtype, key_dim: int, target: isa.Isa, threads: int
+    plan: Plan,
+    layouts: tuple[Layout, ...],
+    dtype: torch.dtype,
+    key_dim: int,
+    aligned: bool,
+    target: isa.Isa,
+    threads: int,
 ) -> _Launch:
     extents = tuple(given.itemsize * extent(shape, strides) for given, shape, strides in layouts)
     dtypes = (dtype, *sorted({layout[0] for layout in layouts} - {dtype}, key=str))
@@ -85,7 +97,15 @@ def _prepare(
     runs, terms = runs_and_terms(plan)
     strided = any(strides[1] > 1 and shape[1] > 1 for _, shape, strides in layouts)
     partition, schedule = _cut(len(runs) // RUN_FIELDS - 1, rows, columns, dtype, key_dim, strided, threads)
-    kernel = regroup_runs(target, Variant(dtype.itemsize, dtypes if computes else (), plan.has_sums, key_dim))
+    streams = (
+        rows * columns * dtype.itemsize >= _STREAMED_BYTES
+        and aligned
+        and not (computes or strided)
+        and key_dim == partition.column_tasks == 1
+        and all(run.length * dtype.itemsize % CACHE_LINE == 0 for output in plan.outputs for run in output)
+    )
+    variant = Variant(dtype.itemsize, dtypes if computes else (), plan.has_sums, key_dim, streams)
+    kernel = regroup_runs(target, variant)
     tables = (operands, runs, terms)
     return _Launch(kernel, schedule, (*(t.buffer_info()[0] for t in tables), *partition), extents, tables)
 
