@@ -20,8 +20,8 @@ each_product = pytest.mark.parametrize("name", SHAPES)
 @pytest.fixture
 def launches(monkeypatch):
     """Grows by one whenever a kernel of ours runs."""
-    seen, launch = [], Kernel.launch
-    monkeypatch.setattr(Kernel, "launch", lambda *arguments: seen.append(launch(*arguments)))
+    seen, launch = [], Kernel._run
+    monkeypatch.setattr(Kernel, "_run", lambda *arguments: seen.append(launch(*arguments)))
     return seen
 
 

@@ -133,7 +133,7 @@ def test_a_stack_is_its_layers_bit_for_bit(dtype, activation):
 
 
 @each_activation
-@pytest.mark.parametrize("rows", [(), (1,), (3, 7), (9000,)], ids=str)
+@pytest.mark.parametrize("rows", [(), (1,), (3, 7), (900,)], ids=str)
 def test_inference_gives_the_bits_of_training(dtype, activation, rows):
     tensors = stack([33, 70, 12, 1], dtype, rows)
     with torch.no_grad():

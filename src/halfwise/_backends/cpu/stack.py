@@ -1,5 +1,6 @@
 """A whole MLP from one cached plan. On a few rows, planning each layer would take longer than running it."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +10,11 @@ import torch
 from ..._internals import onednn
 from . import isa
 from .gemm import Form, Plan, plan_product
-from .jit import CACHE_LINE
 from .storage import address, contiguous_strides, extent
 
 _CPU = torch.device("cpu")
 # Larger layers gain nothing here, and are better freed one by one.
-_MAX_HIDDEN_BYTES = 1 << 20
+_MAX_HIDDEN_BYTES = 1 << 17
 
 
 def infer(
@@ -28,11 +28,11 @@ def infer(
     stack = _plan(activations, isa.current(), torch.get_num_threads(), onednn.is_enabled(), *layouts)
     if stack is None:
         return None
-    plans, offsets, size = stack
+    plans, offsets, hidden_type = stack
     # The output has a storage of its own, so that it does not keep the hidden layers alive.
     out = torch.empty(size=plans[-1].shape, dtype=x.dtype, device=_CPU)
-    hidden = torch.UntypedStorage(size, device=_CPU)
-    source, hidden_at = address(x, plans[0].extents[0]), hidden.data_ptr()
+    hidden = hidden_type()
+    source, hidden_at = address(x, plans[0].extents[0]), ctypes.addressof(hidden)
     for plan, offset, weight, bias in zip(plans, offsets, weights, biases, strict=True):
         _, weight_bytes, bias_bytes, _ = plan.extents
         target = out.data_ptr() if offset is None else hidden_at + offset
@@ -46,8 +46,8 @@ def infer(
 @functools.lru_cache(maxsize=256)
 def _plan(
     activations: tuple[str, ...], target: isa.Isa, threads: int, use_onednn: bool, x: Any, *parameters: Any
-) -> tuple[list[Plan], list[int | None], int] | None:
-    """Each layer's plan and its output's place among the hidden layers, and their size in bytes."""
+) -> tuple[list[Plan], list[int | None], Any] | None:
+    """Each layer's plan and its output's place among the hidden layers, and a buffer type for those."""
     layers = len(activations)
     if len(parameters) != 2 * layers:
         return None
@@ -60,5 +60,5 @@ def _plan(
             return None
         x = (x[0], plan.shape, contiguous_strides(plan.shape))
         plans.append(plan)
-        ends.append(ends[-1] + -(-2 * extent(*x[1:]) // CACHE_LINE) * CACHE_LINE)
-    return (plans, [*ends[:-2], None], ends[-2]) if ends[-2] <= _MAX_HIDDEN_BYTES else None
+        ends.append(ends[-1] + 2 * extent(*x[1:]))
+    return (plans, [*ends[:-2], None], ctypes.c_char * ends[-2]) if ends[-2] <= _MAX_HIDDEN_BYTES else None

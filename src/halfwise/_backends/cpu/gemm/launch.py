@@ -1,6 +1,7 @@
 """Running a product. Everything that follows from shapes and strides is worked out once, as a plan."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from ...._formats import HALF_DTYPES
 from ...._internals.onednn import is_enabled as is_onednn_enabled
 from .. import isa
-from ..jit import Kernel, Schedule
+from ..jit import Kernel
 from ..storage import address, extent
 from . import route
 from .arguments import Geometry, Order, Variant
@@ -22,9 +23,7 @@ _CPU = torch.device("cpu")
 
 
 class Plan(NamedTuple):
-    kernel: Kernel
-    schedule: Schedule
-    arguments: tuple[int, ...]
+    launch: Callable[..., None]  # takes the fields of a `Call`
     transposed: bool
     shape: tuple[int, ...]
     extents: tuple[int, ...]  # in bytes, of A, B, the addend and the output
@@ -42,7 +41,7 @@ class Plan(NamedTuple):
         """On checked addresses."""
         if self.transposed:
             a, b = b, a
-        self.kernel.launch(self.schedule, (a, b, out, addend, unactivated, alpha, beta, *self.arguments))
+        self.launch(a, b, out, addend, unactivated, alpha, beta)
 
 
 def product(
@@ -137,7 +136,7 @@ def plan_product(
     kernel = _kernel(chosen, geometry, dtype, activation, target)
     partition, schedule = cut(geometry, chosen, threads, target)
     extents = tuple(0 if layout is None else 2 * extent(layout.shape, layout.strides) for layout in layouts)
-    return Plan(kernel, schedule, (*geometry, *partition), transposed, shape, extents)
+    return Plan(kernel.bind(schedule, (*geometry, *partition)), transposed, shape, extents)
 
 
 def _kernel(chosen: Route, g: Geometry, dtype: torch.dtype, activation: str, target: isa.Isa) -> Kernel:

@@ -17,7 +17,7 @@ from .memory import CACHE_LINE, Pointer, stack_array
 from .values import F64, I8, I32, I64, POINTER, Value, builder, constant, defining
 
 _ENTRY = "launch"
-_HEADER = ("parallel_for", "scratch", "tasks", "workers", "scratch_bytes")
+_HEADER = ("parallel_for", "tasks", "workers", "scratch_bytes", "scratch")
 
 # One kernel compiles at a time, and a fork waits for it: the child would inherit LLVM's locks held.
 _compiling = threading.RLock()
@@ -41,16 +41,29 @@ class Kernel:
     def __init__(self, address: int, fields: dict[str, ir.Type]) -> None:
         # ctypes releases the GIL for the call.
         self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(address)
-        codes = "".join("d" if kind is F64 else "q" for kind in fields.values())
-        self._pack = struct.Struct("q" * len(_HEADER) + codes).pack
-        self._parallel_for = threads.parallel_for_address()
+        self._codes = "".join("d" if kind is F64 else "q" for kind in fields.values())
 
     def launch(self, schedule: Schedule, arguments: Sequence[float]) -> None:
         """Run every task. The caller has checked the arguments, and keeps their memory alive."""
+        self.bind(schedule, ())(*arguments)
+
+    def bind(self, schedule: Schedule, last_arguments: Sequence[float]) -> Callable[..., None]:
+        """`launch` as a function of the first arguments alone. The rest are packed once, here."""
         tasks, workers, scratch_bytes = schedule
         scratch_bytes += -scratch_bytes % CACHE_LINE
-        _owner, scratch, _ = threads.scratch(workers * scratch_bytes)
-        if self._entry(self._pack(self._parallel_for, scratch, tasks, workers, scratch_bytes, *arguments)):
+        first = len(self._codes) - len(last_arguments)
+        pack = struct.Struct("q" + self._codes[:first]).pack
+        header = struct.pack("4q", threads.parallel_for_address(), tasks, workers, scratch_bytes)
+        tail, size = struct.pack(self._codes[first:], *last_arguments), workers * scratch_bytes
+
+        def launch(*arguments: float) -> None:
+            _owner, scratch, _ = threads.scratch(size)
+            self._run(header + pack(scratch, *arguments) + tail)
+
+        return launch
+
+    def _run(self, block: bytes) -> None:
+        if self._entry(block):
             raise RuntimeError("halfwise: PyTorch's thread pool could not run a kernel")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from ...._formats import HALF_DTYPES
 from ...._regroup_plan.plan import CACHE_SIZE, Plan
 from .. import isa
-from ..jit import CACHE_LINE, Kernel, Schedule
+from ..jit import CACHE_LINE, Schedule
 from ..storage import address, extent
 from .arguments import RUN_FIELDS, Partition, Variant, runs_and_terms
 from .kernel import regroup_runs
@@ -38,11 +38,11 @@ Layout = tuple[torch.dtype, torch.Size, tuple[int, ...]]
 
 
 class _Launch(NamedTuple):
-    kernel: Kernel | None  # None if this back end does not take the call
-    schedule: Schedule
-    arguments: tuple[int, ...]
+    run: (
+        Callable[[int], None] | None
+    )  # takes `Tables.addresses`; None if this back end does not take the call
     extents: tuple[int, ...]  # of the inputs, in bytes
-    tables: tuple["array[int]", ...]  # `arguments` holds their addresses
+    tables: tuple["array[int]", ...]  # `run` holds their addresses
 
 
 def regroup(
@@ -60,13 +60,13 @@ def regroup(
     )
     # Ahead of any refusal: PyTorch's own kernels crash on a freed storage.
     addresses = array("q", map(address, values, launch.extents))
-    if launch.kernel is None:
+    if launch.run is None:
         return False
     addresses.append(_ZEROS.buffer_info()[0])
     addresses.extend(starts)
     for start, output in zip(starts, outputs, strict=True):
         prefer_huge_pages(start, output.nbytes)
-    launch.kernel.launch(launch.schedule, (addresses.buffer_info()[0], *launch.arguments))
+    launch.run(addresses.buffer_info()[0])
     return True
 
 
@@ -86,7 +86,7 @@ def _prepare(
     rows, columns = layouts[0][1][1 - key_dim], sum(plan.output_widths)
     supported = not computes or dtypes == (torch.float64,) or _CONVERTED.issuperset(dtypes)
     if not (supported and rows and columns):
-        return _Launch(None, Schedule(0, 0), (), extents, ())
+        return _Launch(None, extents, ())
 
     operands = array("q")
     for given, _, strides in layouts:
@@ -107,7 +107,9 @@ def _prepare(
     variant = Variant(dtype.itemsize, dtypes if computes else (), plan.has_sums, key_dim, streams)
     kernel = regroup_runs(target, variant)
     tables = (operands, runs, terms)
-    return _Launch(kernel, schedule, (*(t.buffer_info()[0] for t in tables), *partition), extents, tables)
+    return _Launch(
+        kernel.bind(schedule, (*(t.buffer_info()[0] for t in tables), *partition)), extents, tables
+    )
 
 
 def _cut(
