@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._backends.cpu import attention
+from halfwise._backends.cpu.attention import few_queries, widened
 from halfwise._internals.attention import FORWARD
+from tests.guarded import guarded
 from tests.oracle import UNIT_ROUNDOFF, assert_rounded_once
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
@@ -39,7 +40,7 @@ def both_passes(query, key, value, upstream, **options):
 @pytest.mark.parametrize(("key_heads", "transposed"), [(6, False), (3, True), (1, False)])
 @pytest.mark.parametrize("piece", [1, 20_000, 1 << 20])
 def test_against_float64_and_stock(dtype, options, key_heads, transposed, piece, monkeypatch):
-    monkeypatch.setattr(attention, "_PIECE_ELEMENTS", piece)
+    monkeypatch.setattr(widened, "_PIECE_ELEMENTS", piece)
     tensors, options = inputs(dtype, key_heads, transposed), OPTIONS[options](dtype)
     wide = {
         name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in options.items()
@@ -53,6 +54,58 @@ def test_against_float64_and_stock(dtype, options, key_heads, transposed, piece,
     for result, theirs, expected in zip(ours, stock, exact, strict=True):
         assert (result.dtype, result.stride()) == (theirs.dtype, theirs.stride())
         assert (result - expected).norm() < (theirs - expected).norm()
+
+
+def exact_attention(query, key, value, mask):
+    """The output and the log-sum-exp, by the definition."""
+    key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query.double() @ key.mT * query.shape[-1] ** -0.5 + (0 if mask is None else mask)
+    return scores.softmax(-1) @ value, scores.logsumexp(-1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "queries", "masked"),
+    [(6, 2, 1, None), (2, 2, 1, "half"), (6, 1, 4, "float32"), (2, 1, 7, None)],
+)
+def test_a_few_queries(isa, dtype, heads, key_heads, queries, masked, monkeypatch):
+    served, forward = [], few_queries.forward
+    monkeypatch.setattr(few_queries, "forward", lambda *given: served.append(0) or forward(*given))
+    sizes = [(1, 8), (2, 64), (13, 5), (255, 16), (256, 33), (257, 64), (1030, 80)]
+    for keys, width in sizes:
+        query = torch.randn(2, queries, heads, width).to(dtype).transpose(1, 2)
+        key, value = torch.randn(2, 2, key_heads, keys + 3, width).to(dtype)[..., :keys, :]
+        mask = None
+        if masked:  # with a whole first block unseen, and a peak that rises
+            mask = (
+                torch.linspace(-3, 3, keys)
+                .repeat(2, 1, queries, 1)
+                .to(dtype if masked == "half" else torch.float32)
+            )
+            mask[0, ..., : keys // 2] = -torch.inf
+        exact, exact_logsumexp = exact_attention(query, key, value, mask)
+        for side in ("start", "end"):
+            tensors = [x if x is None else guarded(x, side) for x in (query, key, value, mask)]
+            with hw.enable():
+                output, logsumexp = FORWARD(*tensors[:3], attn_mask=tensors[3])
+            # A score's error is a weight's relative one. Its terms add up to under 16; values are under 5.
+            error = ((width + 4) * 16 + keys) * UNIT_ROUNDOFF
+            assert_rounded_once(output, exact, 2 * error * 5)
+            assert_rounded_once(logsumexp, exact_logsumexp, error)
+        stock = FORWARD(query, key, value, attn_mask=mask)
+        assert [output.stride(), logsumexp.stride()] == [x.stride() for x in stock]
+    assert len(served) == 2 * len(sizes)
+
+
+def test_a_few_queries_that_are_blind_or_see_nan(dtype):
+    query, key, value, upstream = inputs(dtype)
+    mask = torch.ones(3, KEYS, dtype=torch.bool)
+    mask[1], key[0, 0, 5, 0], query[1, 2, 2, 3] = False, torch.nan, torch.inf
+    exact = F.scaled_dot_product_attention(query[:, :, :3].double(), key.double(), value.double(), mask)
+    with hw.enable():
+        output, *gradients = both_passes(query[:, :, :3], key, value, upstream[:, :, :3], attn_mask=mask)
+    assert torch.equal(output.isnan(), exact.isnan())
+    assert not output[2, :, 1].any()
+    assert all(gradient[2].isfinite().all() for gradient in gradients)
 
 
 def test_a_row_that_is_masked_out_is_as_in_stock(dtype):

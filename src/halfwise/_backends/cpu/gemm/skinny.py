@@ -6,6 +6,8 @@ Both are compiled for the number of rows, and widen A a block at a time into the
 
 from collections.abc import Iterator
 
+import torch
+
 from ..isa import Isa
 from ..jit import (
     F32,
@@ -84,11 +86,13 @@ def dots(
             for row in range(0, rows, height):
                 corner = sums + (sums_stride * row + column)
                 tile = (rows, min(height, rows - row), width)
-                _add_dots(a + row * isa.lanes, *lines, corner, sums_stride, *tile, row == 0, variant, isa)
+                add_dots(
+                    a + row * isa.lanes, *lines, corner, sums_stride, *tile, row == 0, variant.dtype, isa
+                )
 
 
 @subroutine
-def _add_dots(
+def add_dots(
     a: Pointer,
     b: Pointer,
     b_stride: Value,
@@ -101,15 +105,16 @@ def _add_dots(
     height: int,
     width: int,
     prefetch: bool,
-    variant: Variant,
+    dtype: torch.dtype,
     isa: Isa,
 ) -> None:
+    """Add a register tile of dot products to `sums`. A is packed in runs of one vector."""
     lanes = isa.lanes
     lines = [b + minimum(columns - 1, column) * b_stride for column in range(width)]
     tile = [[Variable(constant(0.0, F32, lanes)) for _ in lines] for _ in range(height)]
 
     def step(k: Value, count: Value | None = None) -> None:
-        weights = [load_floats(line + k, variant.dtype, isa, count) for line in lines]
+        weights = [load_floats(line + k, dtype, isa, count) for line in lines]
         for row, totals in enumerate(tile):
             values = (a + (k * rows + row * lanes)).load(lanes)
             for total, weight in zip(totals, weights, strict=True):
@@ -133,19 +138,35 @@ def _add_dots(
 
 
 # Rows of B that are added between one load of a sum and its store.
-_ROWS_AT_ONCE = 4
+ROWS_AT_ONCE = 4
 
 
 @kernel(Call, Geometry, Partition)
 def scaled_rows(job: Record, number: Value, scratch: Pointer, isa: Isa, variant: Variant, rows: int) -> None:
-    run = _ROWS_AT_ONCE
+    run = ROWS_AT_ONCE
     for task, b, depth, a, sums, sums_stride in _blocks(job, number, scratch, rows, run, variant, isa):
-        whole = depth & -run
-        common = (job.b_depth, task.columns, sums, sums_stride, rows)
-        for k in loop(0, whole, run):
-            _add_scaled_rows(a + k * rows, b + k * job.b_depth, *common, run, variant, isa)
-        for k in loop(whole, depth):
-            _add_scaled_rows(a + (whole * rows + k - whole), b + k * job.b_depth, *common, 1, variant, isa)
+        add_scaled_rows(a, b, job.b_depth, depth, task.columns, sums, sums_stride, rows, variant.dtype, isa)
+
+
+def add_scaled_rows(
+    a: Pointer,
+    b: Pointer,
+    b_stride: Value,
+    depth: Value,
+    columns: Value,
+    sums: Pointer,
+    sums_stride: Value,
+    rows: int,
+    dtype: torch.dtype,
+    isa: Isa,
+) -> None:
+    """Add A B to `sums`, whose rows are padded to a whole vector. A is packed in runs of `ROWS_AT_ONCE`."""
+    whole = depth & -ROWS_AT_ONCE
+    common = (b_stride, columns, sums, sums_stride, rows)
+    for k in loop(0, whole, ROWS_AT_ONCE):
+        _add_scaled_rows(a + k * rows, b + k * b_stride, *common, ROWS_AT_ONCE, dtype, isa)
+    for k in loop(whole, depth):
+        _add_scaled_rows(a + (whole * rows + k - whole), b + k * b_stride, *common, 1, dtype, isa)
 
 
 @subroutine
@@ -158,21 +179,19 @@ def _add_scaled_rows(
     sums_stride: Value,
     rows: int,
     steps: int,
-    variant: Variant,
+    dtype: torch.dtype,
     isa: Isa,
 ) -> None:
     lanes = isa.lanes
     lines = [b + b_stride * k for k in range(steps)]
 
     def add(starts: list[Value], count: Value | None = None) -> None:
-        weights = [
-            [load_floats(line + start, variant.dtype, isa, count) for start in starts] for line in lines
-        ]
+        weights = [[load_floats(line + start, dtype, isa, count) for start in starts] for line in lines]
         for row in range(rows):
             slots = [sums + (sums_stride * row + start) for start in starts]
             totals = [slot.load(lanes) for slot in slots]
             for k, vectors in enumerate(weights):
-                scale = a[row * _ROWS_AT_ONCE + k].splat(lanes)
+                scale = a[row * ROWS_AT_ONCE + k].splat(lanes)
                 totals = [fma(scale, weight, total) for weight, total in zip(vectors, totals, strict=True)]
             for slot, total in zip(slots, totals, strict=True):
                 slot.store(total)
