@@ -78,6 +78,25 @@ def test_calls_that_are_handed_back_or_widened_still_compile(kind):
     assert same(gradient(compiled, x, upstream), gradient(model, x, upstream))
 
 
+@hw.enable()
+def test_inductor_uses_the_table_for_out():
+    x = torch.tensor([0.5, 91], dtype=torch.bfloat16)
+    out = torch.empty_like(x)
+    torch.compile(lambda x, out: torch.i0(x, out=out), fullgraph=True)(x, out)
+    assert same(out, hw.special.i0(x))
+
+
+@hw.enable()
+def test_out_refuses_derivatives_as_pytorch_does(dtype):
+    x, out = torch.ones(2, dtype=dtype, requires_grad=True), torch.empty(2, dtype=dtype)
+    with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
+        torch.i0(x, out=out)
+    with torch.no_grad():
+        assert same(torch.i0(x, out=out), hw.special.i0(x))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="out= function"):
+        torch.i0(torch.autograd.forward_ad.make_dual(x.detach(), out.clone()), out=out)
+
+
 def test_inductors_disk_cache_keeps_the_two_states_apart():
     stock = torch.compiler.config.cache_key_tag
     with hw.enable():

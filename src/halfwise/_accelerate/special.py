@@ -31,10 +31,10 @@ def take_over_derivative(op: OpOverload, serve: Callable[..., Any]) -> None:
     """As `take_over`, but above autograd, which then records what `serve` calls and not `op`."""
     redispatch = dispatch.redispatcher(op)
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        if overrides.active and (result := serve(*arguments)) is not None:
+    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        if overrides.active and (result := serve(*arguments, **keywords)) is not None:
             return result
-        return redispatch(stock.to_stock_autograd(keys), *arguments)
+        return redispatch(stock.to_stock_autograd(keys), *arguments, **keywords)
 
     overrides.at_first_enable(lambda library: library.impl(op, kernel, "AutogradCPU", with_keyset=True))
 
@@ -54,6 +54,15 @@ def _recorded(name: str, x: torch.Tensor) -> torch.Tensor | None:
     return tabulate_op(x, name) if x.dtype in HALF_DTYPES and _knows_our_operators(x) else None
 
 
+def _recorded_out(name: str, x: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor | None:
+    """There is no derivative to record, but a tracer must see our operator, or Inductor writes its own."""
+    needs_gradient = torch.is_grad_enabled() and (x.requires_grad or out.requires_grad)
+    if needs_gradient or dispatch.inside_forward_ad():
+        return None  # for PyTorch to refuse
+    result = _recorded(name, x) if _knows_our_operators(out) else None
+    return None if result is None else write_out(result, out)
+
+
 def _recorded_in_place(name: str, x: torch.Tensor) -> torch.Tensor | None:
     if x.dtype not in HALF_DTYPES or not _knows_our_operators(x):
         return None
@@ -67,5 +76,6 @@ for _name, _aten_name in SERVED.items():
     overrides.take_over(_packet.default, functools.partial(_looked_up, _name))
     overrides.take_over(_packet.out, functools.partial(_looked_up, _name))
     take_over_derivative(_packet.default, functools.partial(_recorded, _name))
+    take_over_derivative(_packet.out, functools.partial(_recorded_out, _name))
 overrides.take_over(torch.ops.aten.i0_.default, functools.partial(_looked_up_in_place, "i0"))
 take_over_derivative(torch.ops.aten.i0_.default, functools.partial(_recorded_in_place, "i0"))
