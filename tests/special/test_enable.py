@@ -159,6 +159,7 @@ def outcomes(dtypes, device="cpu"):
             yield outcome(lambda x: x.clone().i0_(), leaf)
         else:
             calls = [(x, leaf), (leaf, 2), (x, 1.3), (1.7, leaf), (x[1], 300), (x, True), (x, 1j)]
+            calls += [(2**63, x)]
         for call in calls:
             yield outcome(function, *call)
             yield outcome(lambda *a: function(*a, out=torch.empty(0, device=device)), *call)

@@ -47,6 +47,8 @@ def _as_tensors(first: Any, second: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
     def wrapped(number: complex) -> torch.Tensor:
         exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
+        if isinstance(number, int) and number > torch.iinfo(torch.int64).max:
+            exact = torch.uint64
         return torch.tensor(number, dtype=exact, device="cpu").to(dtype)
 
     return (first, wrapped(second)) if isinstance(first, torch.Tensor) else (wrapped(first), second)
