@@ -55,6 +55,10 @@ def test_it_compiles(dtype):
     [
         ({"window_length": -1}, ValueError, "must not be negative, but it is -1"),
         ({"window_length": 2.5}, TypeError, "must be an int, but it is 2.5"),
+        ({"window_length": True}, TypeError, "must be an int, but it is True"),
+        ({"window_length": 4, "periodic": 8.6}, TypeError, "periodic must be a bool, but it is 8.6"),
+        ({"window_length": 4, "beta": "3"}, TypeError, "beta must be a real number, but it is '3'"),
+        ({"window_length": 4, "beta": torch.ones((), requires_grad=True)}, TypeError, "beta requires grad"),
         ({"window_length": 4, "beta": math.nan}, ValueError, "beta is NaN"),
         ({"window_length": 4, "dtype": torch.int32}, TypeError, "not torch.int32"),
     ],

@@ -20,10 +20,17 @@ def kaiser_window(
 ) -> torch.Tensor:
     """`torch.kaiser_window`, computed in float64 and rounded once. It is finite for any beta."""
     dtype = torch.get_default_dtype() if dtype is None else dtype
-    if not isinstance(window_length, (numbers.Integral, torch.SymInt)):
+    if isinstance(window_length, bool) or not isinstance(window_length, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"kaiser_window: window_length must be an int, but it is {window_length!r}")
     if window_length < 0:
         raise ValueError(f"kaiser_window: window_length must not be negative, but it is {window_length}")
+    if not isinstance(periodic, bool):  # or a beta in second place would be dropped without a word
+        raise TypeError(f"kaiser_window: periodic must be a bool, but it is {periodic!r}")
+    if isinstance(beta, torch.Tensor):
+        if beta.requires_grad:
+            raise TypeError("kaiser_window: beta requires grad, but the window has no gradient by beta")
+    elif not isinstance(beta, (numbers.Real, torch.SymInt, torch.SymFloat)):
+        raise TypeError(f"kaiser_window: beta must be a real number, but it is {beta!r}")
     if beta != beta:
         raise ValueError("kaiser_window: beta is NaN")
     if dtype not in FORMATS:
