@@ -71,6 +71,18 @@ def test_second_derivatives(name, dtype):
         assert ulps_from(got, exact_second_derivative(name, at), dtype) <= 1, at
 
 
+@pytest.mark.parametrize("x", [1e19, 1e21, -1e130, 1e150, math.inf])
+def test_the_curvature_of_log_i0_stays_positive(x):
+    got = second_derivative("log_i0", torch.tensor(x, dtype=torch.float64)).item()
+    assert got == pytest.approx(0.5 / x / x, rel=2**-48, abs=0)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name[-2] in "ky"])
+def test_derivatives_overflow_beside_a_pole_and_are_not_nan(name):
+    x = torch.tensor([0, 5e-324, 1e-310, 1e-160], dtype=torch.float64)
+    assert second_derivative(name, x).tolist() == [math.inf if name[-2] == "k" else -math.inf] * 4
+
+
 def test_second_derivatives_at_zero():
     zero = torch.zeros((), dtype=torch.float64)
     assert [second_derivative(name, zero).item() for name in I0_FAMILY] == [0.5, 1.5, 0, 0, 0.5]

@@ -21,6 +21,9 @@ from ._series import (
 # Both functions have overflowed float64 by here. Stopping here keeps 0 × ∞ out of the value at infinity.
 _OVERFLOWED = 720.0
 
+# From here the curvature of log I₀ is 1 / 2x² to the last bit. Further on, its terms would underflow.
+_LEADING_TERM_FROM = 1e20
+
 
 def bessel_i(nu: int, order: int, x: Tensor) -> Tensor:
     size = x.abs().clamp(max=_OVERFLOWED)
@@ -52,7 +55,7 @@ def log_i0(order: int, x: Tensor) -> Tensor:
         return with_sign_of(x, (_scaled(1, 0, size) / scaled).masked_fill(x.isinf(), 1))
     # log I₀ and log(e⁻ˣI₀) have the same curvature, and the terms of the second do not cancel.
     curvature = _scaled(0, 2, size) / scaled - (_scaled(0, 1, size) / scaled).square()
-    return curvature.masked_fill(x.isinf(), 0)
+    return torch.where(size >= _LEADING_TERM_FROM, 0.5 / size / size, curvature)
 
 
 def _small_log(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ._series import (
     hankel_coefficients,
     piecewise,
     power_series,
+    with_pole,
     with_sign_of,
 )
 
@@ -30,7 +31,7 @@ def bessel_j(nu: int, order: int, x: Tensor) -> Tensor:
 def bessel_y(nu: int, order: int, x: Tensor) -> Tensor:
     result = _by_rank("y", nu + order, x)
     result = -result if nu == 0 and order else result
-    return result.masked_fill(x == 0, math.inf if order % 2 else -math.inf)
+    return with_pole(x, result, math.inf if order % 2 else -math.inf)
 
 
 def spherical_bessel_j0(order: int, x: Tensor) -> Tensor:

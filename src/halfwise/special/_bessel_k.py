@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ._series import HANKEL_FROM, from_scipy, hankel_coefficients, piecewise, power_series
+from ._series import HANKEL_FROM, from_scipy, hankel_coefficients, piecewise, power_series, with_pole
 
 
 def bessel_k(nu: int, order: int, x: Tensor) -> Tensor:
@@ -37,4 +37,4 @@ def _derivative(nu: int, order: int, x: Tensor, suffix: str) -> Tensor:
 
 
 def _with_pole(order: int, x: Tensor, result: Tensor) -> Tensor:
-    return result.masked_fill(x == 0, -math.inf if order % 2 else math.inf)
+    return with_pole(x, result, -math.inf if order % 2 else math.inf)

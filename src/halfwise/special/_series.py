@@ -43,6 +43,11 @@ def with_sign_of(x: Tensor, at_magnitude: Tensor) -> Tensor:
     return torch.where(x.signbit(), -at_magnitude, at_magnitude)
 
 
+def with_pole(x: Tensor, result: Tensor, limit: float) -> Tensor:
+    """For a function that is infinite at zero. Just right of it, terms overflow and leave ∞ − ∞."""
+    return result.masked_fill((x == 0) | ((x > 0) & (x < 1) & result.isnan()), limit)
+
+
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     """The constant term comes first."""
     total = torch.full_like(x, coefficients[-1])
