@@ -99,6 +99,13 @@ def test_an_unfit_function_is_refused(fn, error, message):
         hw.tabulate(fn)(torch.ones(2, dtype=torch.float16))
 
 
+def test_errors_call_a_function_by_its_own_name():
+    with pytest.raises(NotImplementedError, match=r"^mish: the input must be"):
+        mish(torch.ones(2, dtype=torch.complex64))
+    with pytest.raises(TypeError, match=r"^mish: out must be a tensor"):
+        mish(torch.ones(2), out=[])
+
+
 def test_tables_are_built_once_on_first_use_by_many_threads(dtype):
     calls = []
     double = hw.tabulate(lambda x: calls.append(x.dtype) or 2 * x)

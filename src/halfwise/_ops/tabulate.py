@@ -19,10 +19,10 @@ class Tabulated:
         functools.update_wrapper(self, formulas[0], updated=())
         del vars(self)["__wrapped__"]  # our signature is not the formula's
         self._definition = tabulated.UserDefinition(*formulas)
-        self._name = self._definition.name
+        self._name, self._label = self._definition.name, self._definition.label
 
     def __call__(self, input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
-        return apply(self._name, input, out)
+        return apply(self._name, input, out, self._label)
 
     def __repr__(self) -> str:
         return f"tabulate({self._definition.formulas[0]!r})"
@@ -51,20 +51,21 @@ def tabulate(fn: Callable[..., Any], derivative: Callable[..., Any] | None = Non
     return Tabulated(*formulas)
 
 
-def apply(name: str, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    """Call a definition, with the conventions of PyTorch's unary functions."""
+def apply(name: str, x: torch.Tensor, out: torch.Tensor | None = None, label: str = "") -> torch.Tensor:
+    """Call a definition, with the conventions of PyTorch's unary functions. Errors name its `label`."""
+    label = label or name
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{name}: the input must be a tensor, but it is {type(x).__name__}")
+        raise TypeError(f"{label}: the input must be a tensor, but it is {type(x).__name__}")
     if not (x.is_floating_point() or x.is_complex()):
         x = x.to(torch.get_default_dtype())
-    tabulated.check_input(x, name)  # for a sparse tensor, the dispatcher's error would not say why
+    tabulated.check_input(x, label)  # for a sparse tensor, the dispatcher's error would not say why
     if out is None:
         return tabulate_op(x, name)
     if not isinstance(out, torch.Tensor):
-        raise TypeError(f"{name}: out must be a tensor, but it is {type(out).__name__}")
+        raise TypeError(f"{label}: out must be a tensor, but it is {type(out).__name__}")
     if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
         raise RuntimeError(
-            f"{name}: out= does not support automatic differentiation, but an argument requires grad"
+            f"{label}: out= does not support automatic differentiation, but an argument requires grad"
         )
     return write_out(tabulate_op(x, name), out)
 

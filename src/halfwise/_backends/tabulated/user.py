@@ -15,9 +15,9 @@ _REPEAT_STRIDE = 61
 
 class UserDefinition(Definition):
     def __init__(self, *formulas: Formula) -> None:
-        self._label: str = getattr(formulas[0], "__name__", type(formulas[0]).__name__)
+        self.label: str = getattr(formulas[0], "__name__", type(formulas[0]).__name__)
         # Never reused, so that a graph saved by one process cannot find another's function.
-        super().__init__(f"{self._label}-{uuid.uuid4().hex}", *formulas)
+        super().__init__(f"{self.label}-{uuid.uuid4().hex}", *formulas)
 
     def evaluate(self, x: torch.Tensor, order: int) -> torch.Tensor:
         on_cpu = x.cpu()
@@ -29,12 +29,12 @@ class UserDefinition(Definition):
         if order == 0:
             # The inputs include NaN, which a reduction spreads to every result.
             if table.isnan().all():
-                raise ValueError(f"tabulate: {self._label} gives NaN for every input. Is it elementwise?")
+                raise ValueError(f"tabulate: {self.label} gives NaN for every input. Is it elementwise?")
             # A vectorised loop and its scalar remainder may differ, but only slightly or at a few inputs.
             agree = torch.isclose(table[::_REPEAT_STRIDE], repeats, rtol=2.0**-11, atol=0, equal_nan=True)
             if agree.double().mean() < 0.9:
                 raise ValueError(
-                    f"tabulate: {self._label} gives different results for equal inputs. "
+                    f"tabulate: {self.label} gives different results for equal inputs. "
                     "It must be elementwise, and not random."
                 )
         return table
@@ -96,4 +96,4 @@ class UserDefinition(Definition):
         return result.cpu()
 
     def _describe(self, order: int) -> str:
-        return f"the derivative of {self._label}" if order else self._label
+        return f"the derivative of {self.label}" if order else self.label
