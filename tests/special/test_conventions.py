@@ -147,6 +147,19 @@ def test_out_compiles(dtype):
     assert same(out, hw.special.i0(x))
 
 
+def test_symbolic_tracing(dtype):
+    square = hw.tabulate(torch.square)
+
+    def model(x):
+        return square(hw.special.i0e(x))
+
+    traced = torch.fx.symbolic_trace(model)
+    x, upstream = torch.randn(2, 5).to(dtype)
+    assert same(traced(x), model(x))
+    assert same(traced(x.long()), model(x.long()))
+    assert same(gradient(traced, x, upstream), gradient(model, x, upstream))
+
+
 FIRST_CALL = """
 import sys, torch, halfwise as hw
 assert "scipy" not in sys.modules

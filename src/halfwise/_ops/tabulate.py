@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -54,6 +54,9 @@ def tabulate(fn: Callable[..., Any], derivative: Callable[..., Any] | None = Non
 def apply(name: str, x: torch.Tensor, out: torch.Tensor | None = None, label: str = "") -> torch.Tensor:
     """Call a definition, with the conventions of PyTorch's unary functions. Errors name its `label`."""
     label = label or name
+    if isinstance(x, torch.fx.Proxy):
+        tabulated.keep_for_traced_code(tabulated.find(name))
+        return cast(torch.Tensor, x.tracer.create_proxy("call_function", apply, (name, x, out, label), {}))
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{label}: the input must be a tensor, but it is {type(x).__name__}")
     if not (x.is_floating_point() or x.is_complex()):
