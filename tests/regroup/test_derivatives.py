@@ -76,6 +76,22 @@ def test_each_gradient_has_its_own_inputs_dtype(regroup, dtypes):
     assert_same_bits(torch.autograd.grad(outputs, values, grads), expected)
 
 
+def test_tables_built_in_inference_mode_serve_for_training():
+    values = TINY.values(2, requires_grad=True)
+    with torch.inference_mode():
+        table = hw.compat.fbgemm.kt_regroup_arguments(values[0], *TINY)
+
+    def regroup(*values):
+        return hw.compat.fbgemm.permute_multi_embedding(values, *table)
+
+    grads = [torch.randn_like(output) for output in regroup(*values)]
+    expected = summed_gradients(grads, TINY, 2, torch.float32)
+    assert_same_bits(torch.autograd.grad(regroup(*values), values, grads), expected)
+    assert_same_bits(torch.func.vjp(regroup, *values)[1](grads), expected)
+    compiled = torch.compile(regroup, fullgraph=True, backend="eager")
+    assert_same_bits(torch.autograd.grad(compiled(*values), values, grads), expected)
+
+
 def test_a_float64_sum_is_rounded_to_half_once():
     half, double = torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True), torch.zeros(1, 1).double()
     (output,) = hw.regroup([half, double], [["a"], ["b"]], [[1], [1]], [["a", "a"]])

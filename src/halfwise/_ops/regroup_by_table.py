@@ -85,7 +85,8 @@ class _Derivatives:
         ctx.input_widths = [value.shape[1] for value in values]
         ctx.input_dtypes = [value.dtype for value in values]
         ctx.output_dtype = output[0].dtype if output else None
-        return tables
+        # A model may have built its tables on a first call in inference mode. Autograd cannot save those.
+        return [table.clone() if table.is_inference() else table for table in tables]
 
     def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
         wanted = [dtype if need else None for dtype, need in zip(ctx.input_dtypes, needed[0], strict=True)]
