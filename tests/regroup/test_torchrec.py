@@ -144,6 +144,27 @@ def test_vmap_with_keys_along_the_first_dimension():
     assert_same_bits(actual(*stacks), torch.vmap(lambda *xs: sliced(xs, *DENSE))(*stacks))
 
 
+@pytest.mark.parametrize(
+    "regroup",
+    [
+        lambda tensors: ours.regroup(tensors, [["c"]])[0],
+        lambda tensors: ours.KTRegroupAsDict([["c"]], ["x"])(tensors)["x"],
+        lambda tensors: ours.KTRegroupAsDict([["c"]], ["x"], torch.int64)(tensors)["x"],
+    ],
+    ids=["function", "module", "emb_dtype"],
+)
+def test_integer_outputs_beside_an_input_that_has_a_derivative(regroup):
+    floats, integers = DENSE.values(2, [torch.float32, torch.int32])
+
+    def scaled(x):
+        return regroup(keyed(Keyed, DENSE, [x, integers])) * x[:, :4]
+
+    tangent = torch.randn_like(floats)
+    assert torch.equal(torch.func.jvp(scaled, (floats,), (tangent,))[1], integers * tangent[:, :4])
+    scaled(floats.requires_grad_()).sum().backward()
+    assert torch.equal(floats.grad, torch.cat([integers, torch.zeros(2, 7)], 1))
+
+
 def test_the_module_notices_changed_keys_and_lengths():
     spec, values = copy.deepcopy(DENSE), DENSE.values(2)
     module, tensors = ours.KTRegroupAsDict(spec.groups, NAMES), keyed(Keyed, spec, values)

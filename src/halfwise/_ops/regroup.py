@@ -106,8 +106,11 @@ class _Derivatives:
         return [grads.get(number) for number in range(len(ctx.input_dtypes))], None, None, None
 
     def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        dtype = ctx.output_dtype
+        if dtype is None or not (dtype.is_floating_point or dtype.is_complex):
+            return [None] * len(ctx.plan.outputs)  # integers have no derivative
         every = tuple(range(len(ctx.plan.outputs)))
-        return _apply(ctx.plan, tangents[0], every, ctx.output_dtype, ctx.key_dim)
+        return _apply(ctx.plan, tangents[0], every, dtype, ctx.key_dim)
 
 
 def _vmap(

@@ -74,8 +74,6 @@ class KTRegroupAsDict(torch.nn.Module):
         dtype = self._dtype
         if dtype is None and any(value.dtype != values[0].dtype for value in values):
             dtype = _dtype_of_used(values, keys, self._groups)
-        elif dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
-            values = [value.detach() for value in values]  # integers have no derivative
         outputs = regroup_op(values, self._plan(keys, lengths, key_dim), dtype, key_dim)
         return dict(zip(self._names, outputs, strict=True))
 
