@@ -16,6 +16,11 @@ BAD_DESCRIPTIONS = [
     ({"lengths": [[1, 2], [4.0]]}, TypeError, r"lengths\[1\] must hold integers"),
     ({"lengths": [3, 4]}, TypeError, r"lengths must be a list of lists, but lengths\[0\] is 3"),
     ({"groups": ["ab"]}, TypeError, r"groups must be a list of lists, but groups\[0\] is 'ab'"),
+    ({"groups": [["b"], {"c", "a"}]}, TypeError, r"groups must be a list of lists, but groups\[1\] is \{"),
+    ({"groups": {("a",), ("c",)}}, TypeError, r"groups must be a list of lists, but is \{"),
+    ({"keys": [frozenset("ab"), ["c"]]}, TypeError, r"but keys\[0\] is frozenset"),
+    ({"keys": [["a", "b"], [["c"]]]}, TypeError, r"keys\[1\] must hold strings, but holds \['c'\]"),
+    ({"groups": [[["a"]]]}, TypeError, r"groups\[0\] must hold strings, but holds \['a'\]"),
     ({"groups": None}, TypeError, "groups must be a list of lists, but is None"),
 ]
 
@@ -40,6 +45,9 @@ def test_a_bad_description(changes, error, message):
         hw.regroup([FIRST, SECOND], **description)
     with pytest.raises(error, match=message):
         hw.nn.Regroup(**description)
+    if error is TypeError:
+        with pytest.raises(error, match=message):
+            hw.compat.fbgemm.kt_regroup_arguments(FIRST, **description)
 
 
 @pytest.mark.parametrize(("values", "error", "message"), BAD_VALUES)

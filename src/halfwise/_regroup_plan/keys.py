@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from .._internals.tracing import constant_while_tracing
@@ -13,6 +13,9 @@ Names = tuple[tuple[str, ...], ...]
 Lengths = tuple[tuple[int, ...], ...]
 # What a key that is defined twice means.
 Duplicates = Literal["error", "first", "last"]
+
+# Iterable, but not a list of names. A set's order, and so the columns', would differ between processes.
+_NOT_LISTS = (str, set, frozenset)
 
 
 class Place(NamedTuple):
@@ -30,11 +33,11 @@ def frozen(
 
 
 def _rows(name: str, rows: Iterable[Iterable[Item]]) -> tuple[tuple[Item, ...], ...]:
-    if isinstance(rows, str) or not isinstance(rows, Iterable):
+    if isinstance(rows, _NOT_LISTS) or not isinstance(rows, Iterable):
         raise TypeError(f"regroup: {name} must be a list of lists, but is {rows!r}")
     copies: list[tuple[Item, ...]] = []
     for row in rows:
-        if isinstance(row, str) or not isinstance(row, Iterable):
+        if isinstance(row, _NOT_LISTS) or not isinstance(row, Iterable):
             raise TypeError(f"regroup: {name} must be a list of lists, but {name}[{len(copies)}] is {row!r}")
         copies.append(tuple(row))
     return tuple(copies)
@@ -87,4 +90,19 @@ def _plan_text(keys: Names, lengths: Lengths, groups: Names, duplicates: Duplica
 
 @constant_while_tracing
 def plan_text(keys: Names, lengths: Lengths, groups: Names, duplicates: Duplicates) -> str:
-    return _plan_text(keys, lengths, groups, duplicates)
+    try:
+        return _plan_text(keys, lengths, groups, duplicates)
+    except TypeError:
+        explain_unhashable(keys, groups)
+        raise
+
+
+def explain_unhashable(keys: Names, groups: Names) -> None:
+    """Name a key that cannot be looked up. It reads every key, so it is for after a failure."""
+    for argument, rows in (("keys", keys), ("groups", groups)):
+        for number, row in enumerate(rows):
+            for name in row:
+                if not isinstance(name, Hashable):
+                    raise TypeError(
+                        f"regroup: {argument}[{number}] must hold strings, but holds {name!r}"
+                    ) from None

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 
 from .._internals.tracing import constant_while_tracing
-from .keys import Lengths, Names, locate
+from .keys import Lengths, Names, explain_unhashable, locate
 from .plan import Plan, Run
 
 COLUMNS = 6
@@ -16,7 +16,11 @@ COLUMNS = 6
 @constant_while_tracing
 def table_for(keys: Names, lengths: Lengths, groups: Names) -> tuple[tuple[int, ...], ...]:
     """The rows end to end, the inputs' widths and the outputs' widths."""
-    located = locate(keys, lengths, groups, "first")
+    try:
+        located = locate(keys, lengths, groups, "first")
+    except TypeError:
+        explain_unhashable(keys, groups)
+        raise
     rows: list[list[int]] = []
     uses: dict[str, list[int]] = {}
     for target, (names, places) in enumerate(zip(groups, located, strict=True)):
