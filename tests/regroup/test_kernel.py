@@ -81,6 +81,24 @@ def test_large_outputs_are_streamed_if_they_are_whole_cache_lines(isa, kind, len
     assert any(variant.streams for variant in variants) == (lengths[0][-1] == 64)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shift", [0, 1], ids=["aligned", "misaligned"])
+def test_a_large_gradient_with_an_unused_key(set_threads, monkeypatch, request, threads, shift):
+    request.addfinalizer(launch._prepare.cache_clear)
+    launch._prepare.cache_clear()
+    variants, compiled = [], launch.regroup_runs
+    monkeypatch.setattr(launch, "regroup_runs", lambda *key: variants.append(key[1]) or compiled(*key))
+    set_threads(threads)
+    spec, batch = shuffled([[16, 48, 16], [128] * 5]), 3001
+    spec.groups[0].pop()
+    plan = transposed(plan_of(spec))
+    grads = [torch.randn(batch, width) for width in plan.input_widths]
+    outputs = [torch.ones(shift + batch * width)[shift:].view(batch, width) for width in plan.output_widths]
+    backend.regroup(grads, outputs, plan, 1)
+    assert_same_bits(outputs, summed_gradients(grads, spec, batch, torch.float32))
+    assert [variant.streams for variant in variants] == [shift == 0]
+
+
 @pytest.mark.parametrize("length", [1, 3, 8, 31, 64, 100, 300])
 def test_a_key_that_fills_its_tensor_stays_in_bounds(isa, length):
     spec = shuffled([[length], [length]])
