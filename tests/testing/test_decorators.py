@@ -57,6 +57,21 @@ def test_runs_and_their_tolerances(decorator, expected):
     assert "precision" not in vars(case)
 
 
+def test_stacked_decorators_each_get_their_run():
+    seen = []
+
+    class Case(unittest.TestCase):
+        precision = 0
+
+        @tf32_on_and_off(2)
+        @bf32_on_and_off(3)
+        def test(self):
+            seen.append((observed(), self.precision))
+
+    assert run(Case("test")).wasSuccessful()
+    assert seen == [("ieee", 0), ("bf32", 3), ("tf32", 2)]
+
+
 @pytest.mark.parametrize("by_name", [True, False])
 @pytest.mark.parametrize(
     ("decorator", "device", "kind", "expected"),

@@ -5,6 +5,7 @@ import inspect
 import unittest
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any, TypeVar, cast
 
@@ -17,6 +18,9 @@ from ..precision._mode import check_runs_when_called
 _Test = TypeVar("_Test", bound=Callable[..., Any])
 
 _ABSENT = object()
+
+# The undecorated test whose reduced run is under way.
+_reduced_test: ContextVar[object] = ContextVar("reduced_test", default=None)
 
 
 def bf32_is_not_fp32() -> bool:
@@ -80,13 +84,14 @@ def _in_each_mode(
 
     def decorate(test: _Test) -> _Test:
         check_runs_when_called(decorator, test)
-        names = list(inspect.signature(test).parameters)
+        names, undecorated = list(inspect.signature(test).parameters), inspect.unwrap(test)
 
         # `wraps` shows pytest the test's own signature and marks.
         @functools.wraps(test)
         def repeated(*arguments: Any, **keywords: Any) -> Any:
             given = dict(zip(names, arguments, strict=False)) | keywords
-            if not applies(given):
+            # Under a second decorator's reduced run, this one's modes would replace that run's.
+            if not applies(given) or _reduced_test.get() is undecorated:
                 return test(*arguments, **keywords)
             case = given.get("self")
             if case is None and arguments and isinstance(arguments[0], unittest.TestCase):
@@ -94,7 +99,7 @@ def _in_each_mode(
             with _failures_named(mode("ieee")):
                 test(*arguments, **keywords)
             for name, tolerance in tolerances.items():
-                with _failures_named(mode(name)), _tolerance(case, tolerance):
+                with _failures_named(mode(name)), _tolerance(case, tolerance), _reduced_run(undecorated):
                     test(*arguments, **keywords)
             return None
 
@@ -108,6 +113,15 @@ def _check_tolerance(caller: str, name: str, value: object) -> None:
         raise TypeError(f"{caller} needs parentheses: write @{caller}()")
     if not isinstance(value, Real):
         raise TypeError(f"{caller}: {name} must be a number, but got {value!r}")
+
+
+@contextmanager
+def _reduced_run(test: object) -> Iterator[None]:
+    token = _reduced_test.set(test)
+    try:
+        yield
+    finally:
+        _reduced_test.reset(token)
 
 
 @contextmanager
