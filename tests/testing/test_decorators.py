@@ -156,6 +156,19 @@ def test_any_failure_keeps_its_type_and_names_the_mode(failing, make):
         test()
 
 
+def test_a_failing_subtest_names_the_mode():
+    class Case(unittest.TestCase):
+        @reduced_f32_on_and_off()
+        def test(self):
+            with self.subTest(size=64):
+                self.assertNotEqual(observed(), "bf32")
+
+    case = Case("test")
+    ((subtest, _),) = run(case).failures
+    assert dict(subtest.params) == {"size": 64, "precision_mode": "bf32"}
+    assert "subTest" not in vars(case)
+
+
 def test_a_skip_is_still_a_skip():
     class Case(unittest.TestCase):
         @bf32_on_and_off()

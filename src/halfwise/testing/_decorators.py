@@ -96,10 +96,10 @@ def _in_each_mode(
             case = given.get("self")
             if case is None and arguments and isinstance(arguments[0], unittest.TestCase):
                 case = arguments[0]  # behind a decorator that hides the parameters' names
-            with _failures_named(mode("ieee")):
+            with _failures_named(mode("ieee"), case):
                 test(*arguments, **keywords)
             for name, tolerance in tolerances.items():
-                with _failures_named(mode(name)), _tolerance(case, tolerance), _reduced_run(undecorated):
+                with _failures_named(mode(name), case), _tolerance(case, tolerance), _reduced_run(undecorated):
                     test(*arguments, **keywords)
             return None
 
@@ -143,9 +143,26 @@ def _tolerance(case: Any, tolerance: float) -> Iterator[None]:
 
 
 @contextmanager
-def _failures_named(entered: Mode) -> Iterator[None]:
+def _subtests_named(entered: Mode, case: Any) -> Iterator[None]:
+    """A subtest reports its own failure, which never reaches the decorator."""
+    if not isinstance(case, unittest.TestCase):
+        yield
+        return
+    attributes = vars(case)
+    before = attributes.get("subTest", _ABSENT)
+    attributes["subTest"] = functools.partial(case.subTest, precision_mode=entered.name)
+    try:
+        yield
+    finally:
+        del attributes["subTest"]
+        if before is not _ABSENT:
+            attributes["subTest"] = before
+
+
+@contextmanager
+def _failures_named(entered: Mode, case: Any) -> Iterator[None]:
     """Run in the mode. An exception keeps its type and traceback, and gains the mode's name."""
-    with entered:
+    with entered, _subtests_named(entered, case):
         try:
             yield
         except (unittest.SkipTest, KeyboardInterrupt, SystemExit):
