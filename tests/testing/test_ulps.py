@@ -92,3 +92,12 @@ def test_shapes_must_be_equal():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         assert_within_ulps(*arguments)
+
+
+@pytest.mark.filterwarnings("error")
+def test_reversed_and_read_only_arrays():
+    reference = torch.arange(3.0).double().numpy()[::-1]
+    reference.flags.writeable = False
+    assert_within_ulps(torch.tensor([2.0, 1, 0]), reference, reference)
+    with pytest.raises(AssertionError, match="2 of 3 elements"):
+        assert_within_ulps(torch.arange(3.0), reference, 0)

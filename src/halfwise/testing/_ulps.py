@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,19 +60,25 @@ def assert_within_ulps(
     )
 
 
+def _on_cpu(values: Any, dtype: torch.dtype | None) -> Tensor:
+    # PyTorch refuses a reversed array, and warns of a read-only one.
+    values = values.copy() if isinstance(values, np.ndarray) else values
+    return torch.as_tensor(values, dtype=dtype, device="cpu").detach()
+
+
 def _reference(expected: Any) -> Tensor:
     has_dtype = hasattr(expected, "dtype")
-    reference = torch.as_tensor(expected, dtype=None if has_dtype else torch.float64, device="cpu")
+    reference = _on_cpu(expected, None if has_dtype else torch.float64)
     if reference.dtype is not torch.float64:
         raise TypeError(
             f"assert_within_ulps: expected must be float64, but is {reference.dtype}; "
             "compute the reference from float64 inputs"
         )
-    return reference.detach().resolve_neg()
+    return reference.resolve_neg()
 
 
 def _bound(name: str, given: float | Tensor, shape: torch.Size) -> Tensor:
-    bound = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach()
+    bound = _on_cpu(given, torch.float64)
     if (invalid := ~(bound.isfinite() & (bound >= 0))).any():
         first = bound[invalid][0].item()
         raise ValueError(f"assert_within_ulps: {name} must be finite and not negative, but got {first}")
