@@ -4,11 +4,12 @@ This module is a plugin that is registered only when the option is given.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
 from halfwise.precision import Mode
+from halfwise.precision._mode import close_modes, open_modes
 from halfwise.precision._state import Snapshot, settings_in_effect
 
 from . import _SUITE, PrecisionLeakWarning
@@ -17,26 +18,29 @@ from . import _SUITE, PrecisionLeakWarning
 class SuiteMode:
     def __init__(self, mode: Mode) -> None:
         self.mode = mode
-        self._entered = ExitStack()
-
-    def enter(self) -> ExitStack:
-        self._entered.enter_context(self.mode)
-        return self._entered
 
     @contextmanager
     def running(self, test: pytest.Item, marked: Mode | None) -> Iterator[Mode]:
         if marked is None:
             with _watched(test):
                 yield self.mode
-            return
-        # A marked test has the mode that its id names, and no other.
-        before = Snapshot.take()
-        self._entered.close()
-        try:
-            with marked, _watched(test):
+        else:
+            with self._lifted(), marked, _watched(test):
                 yield marked
+
+    @contextmanager
+    def _lifted(self) -> Iterator[None]:
+        """Take the suite's mode from under those of wider fixtures, and put it back in the same place."""
+        before, position = Snapshot.take(), open_modes().index(self.mode)
+        closed = close_modes(keep=position)
+        try:
+            for of_fixture in closed[1:]:
+                of_fixture.__enter__()
+            yield
         finally:
-            self.enter()
+            close_modes(keep=position)
+            for entered in closed:
+                entered.__enter__()
             before.restore()
 
 
@@ -47,7 +51,7 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 @pytest.fixture(scope="session", autouse=True)
 def _halfwise_session(pytestconfig: pytest.Config) -> Iterator[None]:
-    with pytestconfig.stash[_SUITE].enter():
+    with pytestconfig.stash[_SUITE].mode:
         yield
 
 
@@ -60,15 +64,20 @@ def _halfwise_module(request: pytest.FixtureRequest) -> Iterator[None]:
 
 @pytest.fixture(scope="class", autouse=True)
 def _halfwise_class(request: pytest.FixtureRequest) -> Iterator[None]:
-    with _watched(request.node):
+    # Outside a class, pytest runs this for each test, which is watched already.
+    with _watched(request.node) if request.cls else nullcontext():
         yield
 
 
 @contextmanager
 def _watched(node: pytest.Item | pytest.Collector) -> Iterator[None]:
-    before, old = Snapshot.take(), settings_in_effect()
+    before, old, depth = Snapshot.take(), settings_in_effect(), len(open_modes())
     yield
     new = settings_in_effect()
+    # A mode that outlasts a class or a module may belong to a still wider fixture, which will leave it.
+    unclosed = close_modes(keep=depth) if isinstance(node, pytest.Item) else []
     before.restore()
-    if changes := [f"{name} from {old[name]} to {new[name]}" for name in old if old[name] != new[name]]:
+    changes = [f"{entered!r} left open" for entered in unclosed]
+    changes += [f"{name} from {old[name]} to {new[name]}" for name in old if old[name] != new[name]]
+    if changes:
         node.warn(PrecisionLeakWarning(f"{node.nodeid} leaked a change, now undone: {'; '.join(changes)}"))

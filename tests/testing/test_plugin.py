@@ -110,6 +110,40 @@ def test_unmarked():
     run(source, "--precision=float16").assert_outcomes(passed=2, warnings=0)
 
 
+def test_the_mode_of_a_wider_fixture_outlasts_a_marked_test(run):
+    source = """
+from halfwise.precision import current, mode
+
+@pytest.fixture(scope="module", autouse=True)
+def reduced():
+    with mode("tf32", emulate=True):
+        yield
+
+@pytest.mark.precisions("float16")
+def test_marked():
+    assert product() == 1
+
+def test_later():
+    assert product() == 1 and current().name == "tf32"
+"""
+    run(source, "--precision=ieee").assert_outcomes(passed=2, warnings=0)
+
+
+def test_a_mode_that_is_left_open_is_closed(run):
+    source = """
+from halfwise.precision import current, mode
+
+def test_leaky():
+    mode("ieee").__enter__()
+
+def test_later():
+    assert product() == 1 and current().name == "tf32"
+"""
+    result = run(source, "--precision=tf32")
+    result.assert_outcomes(passed=2, warnings=1)
+    result.stdout.fnmatch_lines(["*test_leaky leaked*mode('ieee') left open*"])
+
+
 LEAKS = """
 class TestWithItsOwnFlags:
     @pytest.fixture(scope="class", autouse=True)

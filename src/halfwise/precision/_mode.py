@@ -121,3 +121,16 @@ def mode(name: str, *, emulate: bool | None = None) -> Mode:
 def current() -> Mode | None:
     """The innermost mode that this thread has entered, if any."""
     return _thread.open[-1][0] if _thread.open else None
+
+
+def open_modes() -> list[Mode]:
+    """The modes that this thread is in, outermost first."""
+    return [entered for entered, _ in _thread.open]
+
+
+def close_modes(keep: int) -> list[Mode]:
+    """Leave all of this thread's modes but the outermost `keep`. Returns those left, outermost first."""
+    closed = open_modes()[keep:]
+    for entered in reversed(closed):
+        entered.__exit__()
+    return closed
