@@ -73,8 +73,8 @@ def _halfwise_mode(request: pytest.FixtureRequest) -> Iterator[Mode | None]:
     marked: Mode | None = getattr(request, "param", None)
     if marked is None and request.node.get_closest_marker("precisions"):
         pytest.fail(
-            "pytest.mark.precisions needs a test that pytest can parametrize; on a unittest.TestCase, "
-            "use the decorators of halfwise.testing",
+            "pytest.mark.precisions must be on a test, class or module that pytest can parametrize, and not "
+            "on one pytest.param; on a unittest.TestCase, use the decorators of halfwise.testing",
             pytrace=False,
         )
     suite = request.config.stash.get(_SUITE, None)

@@ -206,6 +206,15 @@ def test_the_mark_is_not_silently_ignored_on_a_unittest_case(run):
     result.stdout.fnmatch_lines(["*use the decorators of halfwise.testing*"])
 
 
+def test_the_mark_is_not_silently_ignored_on_a_parameter(run):
+    result = run("""
+@pytest.mark.parametrize("n", [pytest.param(1, marks=pytest.mark.precisions("bf32"))])
+def test_it(n): pass
+""")
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["*not on one pytest.param*"])
+
+
 def test_unused_it_imports_nothing(pytester):
     pytester.makepyfile("""
         import sys
