@@ -9,6 +9,10 @@ from torch._ops import OpOverload
 # so kernels there run only in a thread that includes it, and real CPU autocast never pays for them.
 SPARE_AUTOCAST_KEY = "AutocastIPU"
 
+# Where `convolution` and every `conv*d` end, and the product of the fused transformer layers.
+CONVOLUTION = "_convolution"
+ACTIVATED_ADDMM = "_addmm_activation"
+
 _SPARE = torch._C._dispatch_key_parse(SPARE_AUTOCAST_KEY)
 _CPU_AUTOCAST = torch._C._dispatch_key_parse("AutocastCPU")
 _BOTH_AUTOCASTS: Any = torch._C.DispatchKeySet(_SPARE) | torch._C.DispatchKeySet(_CPU_AUTOCAST)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .._accelerate import overrides
 from .._formats import round_to_bf32, round_to_tf32
-from .._internals import dispatch, flags
-from .._internals.modes import aten_operator
+from .._internals import attention, dispatch, flags
+from .._internals.modes import ACTIVATED_ADDMM, CONVOLUTION, aten_operator
 from . import _fused
 
 Kernel = Callable[..., Any]
@@ -23,7 +23,7 @@ Kernel = Callable[..., Any]
 # The positions of the two factors. An addend is not a factor, and keeps its bits.
 _MATMUL_FACTORS = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), (0, 1)),
-    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), (1, 2)),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", ACTIVATED_ADDMM), (1, 2)),
 }
 
 
@@ -107,12 +107,9 @@ def _stock_matmul(a: Tensor, b: Tensor) -> Tensor:
 @functools.cache
 def _detours() -> dict[dispatch.OpOverload, overrides.Detour]:
     partial = functools.partial
-    attention = "_scaled_dot_product_flash_attention_for_cpu"
     detours: dict[str, overrides.Detour] = {
-        "_convolution": partial(_product, "conv", (0, 1)),  # `convolution` and every `conv*d` call it
+        CONVOLUTION: partial(_product, "conv", (0, 1)),
         "convolution_backward": _convolution_backward,
-        attention: partial(_unfused, "matmul", _fused.attention),
-        f"{attention}_backward": partial(_unfused, "matmul", _fused.attention_backward),
         "mkldnn_rnn_layer": partial(_unfused, "rnn", _fused.lstm),
         "mkldnn_rnn_layer_backward": partial(_unfused, "rnn", _fused.lstm_backward),
     }
@@ -120,4 +117,7 @@ def _detours() -> dict[dispatch.OpOverload, overrides.Detour]:
         in_place = [f"{name}_"] if hasattr(torch.ops.aten, f"{name}_") else []
         for form in (name, f"{name}.out", *in_place):
             detours[form] = partial(_product, "matmul", factors)
-    return {aten_operator(name): detour for name, detour in detours.items()}
+    return {aten_operator(name): detour for name, detour in detours.items()} | {
+        attention.FORWARD: partial(_unfused, "matmul", _fused.attention),
+        attention.BACKWARD: partial(_unfused, "matmul", _fused.attention_backward),
+    }
