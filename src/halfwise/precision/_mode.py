@@ -108,7 +108,8 @@ def check_runs_when_called(decorator: str, function: object) -> None:
 def mode(name: str, *, emulate: bool | None = None) -> Mode:
     """Run a `with` block, or each call of a decorated function, in a precision mode.
 
-    At the end every precision flag, the default dtype and autocast are as they were.
+    At the end every precision flag and the default dtype are as they were. An autocast mode also
+    restores autocast.
 
     Args:
         name: One of `NAMES`.
