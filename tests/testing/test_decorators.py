@@ -161,7 +161,7 @@ def test_a_failing_subtest_names_the_mode():
         @reduced_f32_on_and_off()
         def test(self):
             with self.subTest(size=64):
-                self.assertNotEqual(observed(), "bf32")
+                assert observed() != "bf32"
 
     case = Case("test")
     ((subtest, _),) = run(case).failures

@@ -99,7 +99,11 @@ def _in_each_mode(
             with _failures_named(mode("ieee"), case):
                 test(*arguments, **keywords)
             for name, tolerance in tolerances.items():
-                with _failures_named(mode(name), case), _tolerance(case, tolerance), _reduced_run(undecorated):
+                with (
+                    _failures_named(mode(name), case),
+                    _tolerance(case, tolerance),
+                    _reduced_run(undecorated),
+                ):
                     test(*arguments, **keywords)
             return None
 
