@@ -41,6 +41,7 @@ def both_passes(query, key, value, upstream, **options):
 @pytest.mark.parametrize("piece", [1, 20_000, 1 << 20])
 def test_against_float64_and_stock(dtype, options, key_heads, transposed, piece, monkeypatch):
     monkeypatch.setattr(widened, "_PIECE_ELEMENTS", piece)
+    monkeypatch.setattr(widened, "_MIN_BAND", 7)
     tensors, options = inputs(dtype, key_heads, transposed), OPTIONS[options](dtype)
     wide = {
         name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in options.items()
@@ -115,6 +116,15 @@ def test_a_row_that_is_masked_out_is_as_in_stock(dtype):
         output, *gradients = both_passes(*inputs(dtype), attn_mask=mask)
     assert not output[:, :, 4].any()
     assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+def test_a_large_mask_is_never_widened_whole(monkeypatch):
+    largest, widen = [], torch.Tensor.float
+    monkeypatch.setattr(torch.Tensor, "float", lambda x: largest.append(x.numel()) or widen(x))
+    tensors = torch.randn(4, 1, 1, 2048, 8).bfloat16()
+    with hw.enable():
+        both_passes(*tensors, attn_mask=torch.ones(2048, 2048, dtype=torch.bool).tril())
+    assert max(largest) == widened._PIECE_ELEMENTS < 2048 * 2048
 
 
 def test_float32_is_untouched():

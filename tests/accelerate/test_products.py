@@ -91,6 +91,7 @@ def half(*shape):
         lambda out: torch.addmm(half(3, 3).float(), half(3, 4), half(4, 3), out=out),
         lambda out: torch.addmm(out, half(3, 4), half(4, 3), alpha=1j),
         lambda out: torch.addmm(out, half(3, 4), half(4, 3), beta=1e300),
+        lambda out: torch.addmv(half(3).half(), half(3, 4).half(), half(4).half(), alpha=1e5),
         lambda out: torch.addmv(half(3, 1), half(3, 4), half(4)),
         lambda out: out[:1].addmm_(half(3, 4), half(4, 3)),
         lambda out: out[0].addmm_(half(3, 4), half(4, 3)),
@@ -113,12 +114,13 @@ def test_errors_are_pytorchs_and_write_nothing(call, launches):
         lambda x: torch.mm(x[:12], x[12:24], out=x[:12]),
         lambda x: torch.mm(x[:12], x[12:24], out=x[18:30]),
         lambda x: x[:12].addmm_(x[:12], x[12:24]),
+        lambda x: x[24:].fill_(torch.nan).addmm_(x[:12], x[12:24], beta=1e-60),
         lambda x: torch.addmm(x[24:36].t(), x[:12], x[12:24], out=x[24:36]),
         lambda x: torch.addmm(x[24], x[:12], x[12:24], out=x[24:36]),
         lambda x: torch.addmm(x[:12], x[12:24].fill_(torch.nan), x[:12], alpha=0, out=x[24:36]),
     ],
 )
-def test_overlaps_and_alpha_zero_are_left_to_pytorch(call, launches):
+def test_overlaps_and_vanishing_scales_are_left_to_pytorch(call, launches):
     def outcome():
         x = torch.arange(36 * 12).reshape(36, 12).remainder(5).bfloat16()
         try:
@@ -186,6 +188,27 @@ def test_compiled_code_is_served(launches):
     with hw.enable():
         assert_product(torch.compile(torch.addmm, fullgraph=True)(c, a, b), a, b, c)
     assert len(launches) == 1
+
+
+def test_dynamo_does_not_follow_an_eager_call_into_halfwise():
+    def step(x, weight):
+        for _ in range(2):
+            x = x @ weight
+            if x.sum() > 1e30:  # a break in a loop, so the whole frame runs eagerly
+                break
+        return torch.autograd.grad(x.sum() + fused.sum(), weight)
+
+    def frames_compiled():
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        torch.compile(step, backend="eager")(half(23, 17), weight)
+        return torch._dynamo.utils.counters["frames"]["total"]
+
+    weight = half(17, 17).requires_grad_()
+    fused = weight * 2
+    stock = frames_compiled()
+    fused = hw.mlp(half(5, 17), [weight, weight])
+    assert hw.enable()(frames_compiled)() == stock
 
 
 def test_a_weight_changed_in_place_is_seen(dtype):

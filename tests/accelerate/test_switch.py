@@ -38,6 +38,47 @@ def test_a_block_can_be_used_again_and_as_a_decorator():
     assert (hw.is_enabled(), decorated(), hw.is_enabled()) == (False, True, False)
 
 
+def test_a_block_made_earlier_still_takes_effect():
+    on, off = hw.enable(), hw.disable()
+    with on:
+        assert hw.is_enabled()
+        with off:
+            assert not hw.is_enabled()
+        assert hw.is_enabled()
+    assert not hw.is_enabled()
+
+
+def test_a_generator_cannot_be_decorated():
+    def batches():
+        yield
+
+    with pytest.raises(TypeError, match="body of batches runs after"):
+        hw.enable()(batches)
+    assert not hw.is_enabled()
+
+
+def test_a_forked_child_computes_on_threads_of_its_own():
+    run_python(
+        """
+        import multiprocessing, torch, halfwise as hw
+        torch.set_num_threads(3)
+        torch.backends.mkldnn.enabled = False
+        hw.enable()
+        a = torch.ones(128, 128).half()
+
+        def work():
+            assert (a @ a).eq(128).all() and torch.get_num_threads() == 3
+
+        work()
+        child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+        work()
+        """
+    )
+
+
 def test_blocks_that_overlap_in_two_threads_both_end():
     entered, may_leave = threading.Event(), threading.Event()
 

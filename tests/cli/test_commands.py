@@ -28,6 +28,21 @@ def test_run_a_script(folder):
     assert (finished.stdout, finished.stderr) == ("__main__ True ['--', '-m', '--help']\n", "")
 
 
+@pytest.mark.parametrize(
+    "program", [["saver.py"], ["-m", "saver"], ["-m", "package"], ["package"]], ids=" ".join
+)
+def test_the_program_is_main_as_it_is_under_python(program, tmp_path):
+    (tmp_path / "package").mkdir()
+    for name in ("saver.py", "package/__main__.py"):
+        (tmp_path / name).write_text(
+            "import atexit, pickle, sys\n"
+            "class Checkpoint: pass\n"
+            "atexit.register(lambda: print(len(pickle.dumps(Checkpoint())), sys.argv, sys.path[0]))\n"
+            "print(__file__, __package__, __spec__ and __spec__.name, type(__builtins__), type(__loader__))\n"
+        )
+    assert run("-m", "halfwise", "run", *program, cwd=tmp_path).stdout == run(*program, cwd=tmp_path).stdout
+
+
 def test_run_a_module_through_the_installed_command(folder):
     command = [Path(sys.executable).with_name("halfwise"), "run", "-m", "program", "-h"]
     finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)

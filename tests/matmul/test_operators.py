@@ -199,6 +199,8 @@ def half(*shape, **options):
         (hw.matmul, torch.matmul, (half(3, 4), half(4, 5, dtype=torch.float32))),
         (hw.matmul, torch.matmul, (half(3, 4), 2.0)),
         (hw.linear, F.linear, (half(3, 4), half(4, 5))),
+        (hw.linear, F.linear, (half(3, 4), half(4), half(3))),
+        (hw.linear, F.linear, (half(2, 3, 4), half(3, 4), half(3, 1))),
         (hw.linear, F.linear, (half(3, 4), half(5, 4), half(6))),
         (hw.linear, F.linear, (half(3, 4), half(2, 5, 4))),
         (hw.linear, F.linear, (half(3, 4), half(2, 4, 5))),

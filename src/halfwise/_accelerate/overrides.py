@@ -103,7 +103,7 @@ def _override(op: OpOverload, library: torch.library.Library) -> _Override:
         nonlocal hand_back
         hand_back = redispatch if detour is None else functools.partial(_take_detour, detour, redispatch)
 
-    library.impl(op, kernel, "BackendSelect", with_keyset=True)
+    dispatch.register_kernel(library, op, kernel, "BackendSelect", with_keyset=True)
     _overrides[op] = _Override(set_server, set_detour)
     return _overrides[op]
 

@@ -8,7 +8,8 @@ import torch
 from .._backends.cpu.gemm import Form, product
 from .overrides import take_over
 
-_FLOAT32_MAX = torch.finfo(torch.float32).max
+_FLOAT32 = torch.finfo(torch.float32)
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 def _into(form: Form, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor | None:
@@ -37,13 +38,14 @@ def _added(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor | None:
     # PyTorch has its own rules for a scale that is complex or out of range, and for alpha 0.
-    if not (_is_plain(alpha) and _is_plain(beta)) or alpha == 0:
+    largest = _FLOAT16_MAX if form is Form.MV else _FLOAT32.max  # addmv converts them to the tensors' dtype
+    if not (_is_plain(alpha, largest) and _is_plain(beta, largest)) or alpha == 0:
         return None
     return product(form, a, b, addend, out, alpha, beta)
 
 
-def _is_plain(scale: Any) -> bool:
-    return type(scale) in (int, float) and -_FLOAT32_MAX <= scale <= _FLOAT32_MAX
+def _is_plain(scale: Any, largest: float) -> bool:
+    return type(scale) in (int, float) and (scale == 0 or _FLOAT32.tiny <= abs(scale) <= largest)
 
 
 def _in_place(

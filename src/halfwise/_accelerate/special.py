@@ -36,7 +36,9 @@ def take_over_derivative(op: OpOverload, serve: Callable[..., Any]) -> None:
             return result
         return redispatch(stock.to_stock_autograd(keys), *arguments, **keywords)
 
-    overrides.at_first_enable(lambda library: library.impl(op, kernel, "AutogradCPU", with_keyset=True))
+    overrides.at_first_enable(
+        lambda library: dispatch.register_kernel(library, op, kernel, "AutogradCPU", with_keyset=True)
+    )
 
 
 def _looked_up(name: str, x: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor | None:

@@ -1,6 +1,7 @@
 """The process-wide switch. It is not per thread, since backward passes and data loaders have their own."""
 
 import functools
+import inspect
 import os
 import threading
 import weakref
@@ -12,6 +13,8 @@ from . import compile_cache, overrides
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+
+_RUNS_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
 @dataclass(eq=False)
@@ -50,7 +53,8 @@ class Switch:
 
     def __enter__(self) -> None:
         unused, self._request = self._request, None
-        self._entered.append(unused or self._ask())
+        own = [request for request in _requests[:] if request.thread == threading.get_ident()]
+        self._entered.append(unused if unused and own[-1:] == [unused] else self._ask())
 
     def __exit__(self, *exception: object) -> None:
         _withdraw(self._entered.pop())
@@ -59,6 +63,11 @@ class Switch:
         if self._request is not None:
             _withdraw(self._request)
             self._request = None
+        if any(test(function) for test in _RUNS_LATER):
+            raise TypeError(
+                f"halfwise: the body of {function.__name__} runs after the call has returned, where a "
+                "decorator has no effect. Put a `with` block inside it, or around its use."
+            )
 
         @functools.wraps(function)
         def switched(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:

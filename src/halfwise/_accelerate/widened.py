@@ -84,11 +84,13 @@ def _register(library: torch.library.Library) -> None:
     for name in SERVED:
         packet = getattr(torch.ops.aten, f"special_{name}")
         for op in (packet.default, packet.out):
-            library.impl(
-                op, functools.partial(_kernel, op, packet.default), "BackendSelect", with_keyset=True
+            dispatch.register_kernel(
+                library, op, functools.partial(_kernel, op, packet.default), "BackendSelect", with_keyset=True
             )
     for op in (torch.ops.aten.special_zeta.default, torch.ops.aten.special_zeta.self_scalar):
-        library.impl(op, functools.partial(_zeta_above_autograd, op), "AutogradCPU", with_keyset=True)
+        dispatch.register_kernel(
+            library, op, functools.partial(_zeta_above_autograd, op), "AutogradCPU", with_keyset=True
+        )
 
 
 overrides.at_first_enable(_register)

@@ -26,7 +26,9 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     dense_cpu = is_dense_cpu(x) and is_dense_cpu(weight) and (bias is None or is_dense_cpu(bias))
-    if dense_cpu and x.dtype in HALF_DTYPES and weight.dim() <= 2:
+    # Which other shapes of bias PyTorch takes depends on how it happens to compute the product.
+    usual = weight.dim() <= 2 if bias is None else weight.dim() == 2 and (bias.dim() <= 1 or x.dim() == 2)
+    if dense_cpu and usual and x.dtype in HALF_DTYPES:
         result = product(Form.LINEAR if weight.dim() == 2 else Form.MATMUL, as_one_matrix(x), weight, bias)
         if result is not None:
             return result

@@ -1,11 +1,15 @@
 """`halfwise run`."""
 
 import argparse
+import builtins
 import importlib.util
 import os
-import runpy
+import pkgutil
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
 
 from .._accelerate import enable
 
@@ -17,26 +21,43 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     # Split by hand, since argparse would take a `--` or an `-h` that is the program's.
     ours = next((i + 1 for i, word in enumerate(arguments) if not word.startswith("-")), len(arguments))
     options = parser.parse_args(arguments[:ours])
-    program = options.program
+    program, path = options.program, os.path.abspath(options.program)
     sys.argv = [program, *arguments[ours:]]
+    enable()
     if options.is_module:
         sys.path[0] = os.getcwd()
-        enable()
-        if not _module_exists(program):
-            parser.exit(2, f"halfwise run: no module named {program!r}\n")
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
+        if (spec := _find_module(program)) is None:
+            parser.exit(2, f"halfwise run: no module named {program!r} that can be run\n")
+        sys.argv[0] = spec.origin
+    elif finder := pkgutil.get_importer(path):  # a folder or a zip file
+        sys.path[0] = path
+        if (spec := finder.find_spec("__main__")) is None:
+            parser.exit(2, f"halfwise run: {program} has no __main__.py\n")
+    elif os.path.exists(path):
+        sys.path[0] = str(Path(path).resolve().parent)
+        loader = SourceFileLoader("__main__", path)
+        _run_as_main(loader.source_to_code(loader.get_data(path), path), __file__=path, __loader__=loader)
+        return
     else:
-        if not Path(program).exists():
-            parser.exit(2, f"halfwise run: no such file: {program} (for a module, use -m)\n")
-        sys.path[0] = str(Path(program).resolve().parent)
-        enable()
-        runpy.run_path(program, run_name="__main__")
+        parser.exit(2, f"halfwise run: no such file: {program} (for a module, use -m)\n")
+    code = spec.loader.get_code(spec.name)
+    _run_as_main(code, __file__=spec.origin, __loader__=spec.loader, __spec__=spec, __package__=spec.parent)
 
 
-def _module_exists(name: str) -> bool:
+def _run_as_main(code: CodeType, **attributes: Any) -> None:
+    """For good, unlike `runpy`: an exit handler or a thread may yet pickle one of the program's classes."""
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(module).update(attributes, __builtins__=builtins)
+    exec(code, vars(module))
+
+
+def _find_module(name: str) -> Any:
     try:
-        return not name.startswith(".") and importlib.util.find_spec(name) is not None
+        spec = None if name.startswith(".") else importlib.util.find_spec(name)
     except ModuleNotFoundError as error:
         if f"{name}.".startswith(f"{error.name}."):
-            return False
+            return None
         raise  # its package exists, and lacks something that it imports
+    if spec is not None and spec.submodule_search_locations is not None:
+        return _find_module(f"{name}.__main__")
+    return spec if spec is not None and spec.has_location else None

@@ -42,6 +42,25 @@ def redispatcher(op: OpOverload) -> Callable[..., Any]:
     return op._handle.redispatch_boxed
 
 
+def hide_from_dynamo(function: Any) -> None:
+    """For what PyTorch calls back.
+
+    Where part of a compiled function runs eagerly, Dynamo compiles every Python frame that starts, and
+    would go on into the planner and LLVM's bindings.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    code = (function.func if isinstance(function, functools.partial) else function).__code__
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def register_kernel(
+    library: torch.library.Library, op: Any, kernel: Callable[..., Any], key: str, with_keyset: bool = False
+) -> None:
+    hide_from_dynamo(kernel)
+    library.impl(op, kernel, key, with_keyset=with_keyset)
+
+
 def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     """PyTorch's own kernel for dense CPU tensors, past every override."""
     return functools.partial(redispatcher(op), _CPU_KEY_SET)

@@ -54,10 +54,12 @@ def define_operator(
     """Define `torch.ops.halfwise.<name>`. The schema has no keyword-only arguments and mutates nothing."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: OpOverload = getattr(torch.ops.halfwise, name).default
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    dispatch.register_kernel(_library, name, kernel, "CompositeExplicitAutograd")
     if dense_cpu_kernel:
-        _library.impl(name, dense_cpu_kernel, "CPU")
-    _library.impl(name, _autograd_kernel(op, name, derivatives), "Autograd", with_keyset=True)
+        dispatch.register_kernel(_library, name, dense_cpu_kernel, "CPU")
+    dispatch.register_kernel(
+        _library, name, _autograd_kernel(op, name, derivatives), "Autograd", with_keyset=True
+    )
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, vmap, lib=_library)
     return op
@@ -132,6 +134,7 @@ def _autograd_kernel(op: OpOverload, name: str, derivatives: Derivatives) -> Cal
             tangent = derivatives.jvp(ctx, saved, _nest(tangents, ctx.list_lengths))
         return tuple(tangent) if ctx.returns_list else tangent
 
+    dispatch.hide_from_dynamo(backward)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
     node: Any = type("Halfwise" + name.title().replace("_", ""), (dispatch.SingleLevelFunction,), methods)
 

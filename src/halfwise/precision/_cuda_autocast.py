@@ -39,7 +39,7 @@ def install() -> list[torch.library.Library]:
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, modes.SPARE_AUTOCAST_KEY)
     for name, rule in rules.items():
-        aten.impl(name, _kernel(name, rule), modes.SPARE_AUTOCAST_KEY, with_keyset=True)
+        dispatch.register_kernel(aten, name, _kernel(name, rule), modes.SPARE_AUTOCAST_KEY, with_keyset=True)
     return [everything, aten]
 
 

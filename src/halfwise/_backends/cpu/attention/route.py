@@ -32,7 +32,7 @@ def forward(
         query, key, attn_mask, is_causal
     ):
         return few_queries.forward(query, key, value, attn_mask, scale)
-    if queries <= MAX_ROWS or not _should_widen(query.dtype):
+    if queries <= MAX_ROWS or not _should_widen(query.dtype, attn_mask, is_causal):
         return None
     return in_pieces(FORWARD, (query, key, value), query, key, is_causal, attn_mask, scale)
 
@@ -51,7 +51,9 @@ def backward(
     scale: float | None = None,
 ) -> tuple[torch.Tensor, ...] | None:
     """The gradients of the query, key and value, or None to leave the call to PyTorch."""
-    if dropout_p or not (_is_valid_half(query, key, value, attn_mask) and _should_widen(query.dtype)):
+    if dropout_p or not (
+        _is_valid_half(query, key, value, attn_mask) and _should_widen(query.dtype, attn_mask, is_causal)
+    ):
         return None
     if any((x.dtype, x.shape) != (query.dtype, query.shape) for x in (grad, out)):
         return None
@@ -67,7 +69,9 @@ def _is_native(dtype: torch.dtype) -> bool:
     return onednn.is_enabled() and has_native_product(dtype)
 
 
-def _should_widen(dtype: torch.dtype) -> bool:
+def _should_widen(dtype: torch.dtype, mask: torch.Tensor | None, is_causal: bool) -> bool:
+    if is_causal and mask is not None:
+        return False
     # The float32 kernel follows the precision flags, which must not cost float16 its bits.
     return not (_is_native(dtype) or onednn.reduces_float32_products())
 

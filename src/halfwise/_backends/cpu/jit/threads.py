@@ -1,26 +1,49 @@
 """PyTorch's thread pool, and the scratch memory that its threads work in."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 
 _LIBRARIES = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
 
 
+_OMP_PAUSE_SOFT = 1
+
+
 @functools.cache
-def parallel_for_address() -> int:
-    """Of `torch_parallel_for`, in PyTorch's stable C interface; 0 in a build without it."""
+def _torch_function(name: str) -> Any:
+    """From PyTorch's CPU library or one that it links to, or None."""
     folder = Path(torch.__file__).parent / "lib"
     # A distribution's own build keeps its libraries on the system's path.
-    for library in (*(str(folder / name) for name in _LIBRARIES), *_LIBRARIES):
-        try:
-            return ctypes.cast(ctypes.CDLL(library).torch_parallel_for, ctypes.c_void_p).value or 0
-        except (OSError, AttributeError):
-            continue
-    return 0
+    for library in (*(str(folder / file) for file in _LIBRARIES), *_LIBRARIES):
+        with contextlib.suppress(OSError, AttributeError):
+            return getattr(ctypes.CDLL(library), name)
+    return None
+
+
+def parallel_for_address() -> int:
+    """Of `torch_parallel_for`, in PyTorch's stable C interface; 0 in a build without it."""
+    return ctypes.cast(_torch_function("torch_parallel_for"), ctypes.c_void_p).value or 0
+
+
+def _release_pool() -> None:
+    """A forked child would wait for ever on GNU OpenMP's threads, which it lacks. Both sides start new ones.
+
+    Stock half products are often serial, so a program that forks could otherwise hang only with halfwise.
+    """
+    if pause := _torch_function("omp_pause_resource_all"):
+        pause(_OMP_PAUSE_SOFT)
+
+
+if sys.platform == "linux":
+    os.register_at_fork(before=_release_pool)
 
 
 class _Scratch(threading.local):
