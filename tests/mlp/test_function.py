@@ -367,3 +367,12 @@ def test_errors_name_the_layer_and_the_values(arguments, error, message):
 def test_half_inference_refuses_a_bias_that_only_broadcasts(bias):
     with pytest.raises(ValueError, match="layer 0's bias"):
         hw.mlp(X.half(), [W0.half()], [bias.half()])
+
+
+@pytest.mark.parametrize("working", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", [(), (3, 2), (900,), (30, 30)], ids=str)
+@pytest.mark.parametrize(("activation", "last"), [("relu", False), ("gelu", True)])
+def test_the_output_can_change_in_place_on_every_route(working, rows, activation, last):
+    tensors, function = stack([64, 64, 64], working, rows), fused(activation, last)
+    outputs = function(*tensors).mul_(3), function(*tensors) * 3
+    assert_close(*(torch.autograd.grad(output.sum(), tensors) for output in outputs), rtol=0, atol=0)

@@ -32,7 +32,8 @@ def mlp(
             outputs.append(x)
         if before is not None:
             inputs.append(before)
-    return [x, *outputs[:-1], *inputs]
+    # PyTorch's `linear` may return a view, and autograd would refuse to let the caller change that in place.
+    return [x.detach() if keep else x, *outputs[:-1], *inputs]
 
 
 def infer(
