@@ -90,3 +90,23 @@ def test_a_layer_rounds_once_on_every_route(dtype, activation, onednn, training,
         # No activation's slope is above 1.13.
         slack = 1.13 * slack + 16 * UNIT_ROUNDOFF * (1 + before.abs())
         assert_rounded_once(hw.linear(x, b.t(), bias, activation), ACTIVATIONS[activation](before), slack)
+
+
+@pytest.mark.usefixtures("own_kernels")
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_a_sum_below_float16s_range_has_slope_zero(activation):
+    """The output is finite, so no loss scale would ever clear a NaN in the gradients."""
+    x = torch.full((1, 8), 100.0, dtype=torch.float16, requires_grad=True)
+    weight = torch.full((3, 8), -100.0, dtype=torch.float16, requires_grad=True)
+    output = hw.linear(x, weight, activation=activation)
+    first = torch.autograd.grad(output.sum(), (x, weight), create_graph=True)
+    second = torch.autograd.grad(first[0].sum(), (x, weight))
+    for result in (output, *first, *second):
+        assert torch.equal(result, torch.zeros_like(result))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_slopes_at_nan_and_infinity(isa, dtype, activation):
+    kept = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
+    slopes = activation_backward(torch.ones_like(kept), kept, activation)[0]
+    torch.testing.assert_close(slopes, kept.new_tensor([torch.nan, 1, 0]), rtol=0, atol=0, equal_nan=True)

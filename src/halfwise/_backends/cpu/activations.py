@@ -19,6 +19,8 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # From here on, the normal distribution's tail is below float32's smallest value.
 _NORMAL_LIMIT = 15.0
+# From here on, the slopes of gelu and silu are exactly 0 or 1 in float32.
+_FLAT_FROM = 128.0
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -99,6 +101,11 @@ def activate(name: str, x: Value) -> Value:
     return x
 
 
+def _finite(kept: Value) -> Value:
+    """A sum may overflow when it is kept in half, though its activation, taken in float32, is zero."""
+    return minimum(maximum(kept, -_FLAT_FROM), _FLAT_FROM)
+
+
 def times_slope(name: str, grad: Value, kept: Value) -> Value:
     """`kept` is the activation's input for gelu and silu, and its output for the others."""
     match name:
@@ -110,8 +117,8 @@ def times_slope(name: str, grad: Value, kept: Value) -> Value:
             return grad * ((1.0 - kept) * (1.0 + kept))
         case "silu":
             rising, falling = _sigmoids(kept)
-            return grad * (rising * fma(kept, falling, 1.0))
+            return grad * (rising * fma(_finite(kept), falling, 1.0))
         case "gelu":
             distribution, density = _normal(kept)
-            return grad * fma(kept, density, distribution)
+            return grad * fma(_finite(kept), density, distribution)
     return grad

@@ -26,6 +26,11 @@ def _density(x: torch.Tensor) -> torch.Tensor:
     return torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
+def _flat_far_out(function: Function) -> Function:
+    """Beyond ±1000 these are constant even in float64. Unclamped, an overflowed input gives ∞ × 0."""
+    return lambda x: function(x.clamp(-1000, 1000))
+
+
 ACTIVATIONS = {
     "none": Activation(lambda x: x, lambda x: x, False, torch.ones_like, torch.zeros_like),
     "relu": Activation(torch.relu, torch.relu_, False, lambda y: (~(y <= 0)).to(y.dtype), torch.zeros_like),
@@ -35,15 +40,15 @@ ACTIVATIONS = {
         F.gelu,
         torch.ops.aten.gelu_.default,
         True,
-        lambda x: torch.erfc(-x / math.sqrt(2)) / 2 + x * _density(x),
-        lambda x: _density(x) * (2 - x * x),
+        _flat_far_out(lambda x: torch.erfc(-x / math.sqrt(2)) / 2 + x * _density(x)),
+        _flat_far_out(lambda x: _density(x) * (2 - x * x)),
     ),
     "silu": Activation(
         F.silu,
         lambda x: F.silu(x, inplace=True),
         True,
-        lambda x: x.sigmoid() * (1 + x * (-x).sigmoid()),
-        lambda x: x.sigmoid() * (-x).sigmoid() * (2 - x * (x / 2).tanh()),
+        _flat_far_out(lambda x: x.sigmoid() * (1 + x * (-x).sigmoid())),
+        _flat_far_out(lambda x: x.sigmoid() * (-x).sigmoid() * (2 - x * (x / 2).tanh())),
     ),
 }
 
