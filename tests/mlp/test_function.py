@@ -376,3 +376,13 @@ def test_the_output_can_change_in_place_on_every_route(working, rows, activation
     tensors, function = stack([64, 64, 64], working, rows), fused(activation, last)
     outputs = function(*tensors).mul_(3), function(*tensors) * 3
     assert_close(*(torch.autograd.grad(output.sum(), tensors) for output in outputs), rtol=0, atol=0)
+
+
+def test_an_ensemble_follows_autocast(dtype):
+    members = zip(*(stack([10, 19, 9], torch.float32) for _ in range(3)), strict=True)
+    tensors, ensemble = [torch.stack(each) for each in members], vmap(fused("gelu"))
+    with torch.autocast("cpu", dtype):
+        output = ensemble(*tensors)
+    expected = ensemble(*(tensor.to(dtype) for tensor in tensors))
+    assert_close(output, expected, rtol=0, atol=0)
+    assert_close(*(torch.autograd.grad(y.sum(), tensors) for y in (output, expected)), rtol=0, atol=0)

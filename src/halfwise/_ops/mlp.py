@@ -12,6 +12,7 @@ import torch
 from .._backends import mlp as backend
 from .._backends.reference.activations import ACTIVATIONS
 from ..amp import register_autocast
+from ..amp._operators import cast_argument
 from .activation_backward import activation_backward_op, check_activation, sum_over_rows
 from .define import call_without_derivatives, define_operator, is_ordinary
 from .linear import linear_op, mapped_linear
@@ -246,6 +247,8 @@ def _vmap(
         outputs = mlp_op(x.movedim(x_dim, 0), weights, biases, activation, activate_last, keep)
     else:  # an ensemble of models
         _check_counts(weights, biases)
+        # `vmap` comes before autocast, and a float32 bias would widen its layer's output.
+        x, weights, biases = cast_argument([x, list(weights), list(biases)], None)
         x = x.expand(info.batch_size, *x.shape) if x_dim is None else x.movedim(x_dim, 0)
         activations = _layer_activations(len(weights), activation, activate_last)
         after, before = [x], []

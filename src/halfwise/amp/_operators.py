@@ -82,22 +82,23 @@ def _autocast_kernel(name: str) -> Callable[..., Any]:
         cast_args = list(args)
         for position in positions:
             if position < len(args):
-                cast_args[position] = _cast(args[position], dtype)
+                cast_args[position] = cast_argument(args[position], dtype)
         for keyword in keywords:
             if keyword in kwargs:
-                kwargs[keyword] = _cast(kwargs[keyword], dtype)
+                kwargs[keyword] = cast_argument(kwargs[keyword], dtype)
         with skip_autocast_keys():
             return op(*cast_args, **kwargs)
 
     return kernel
 
 
-def _cast(value: Any, target: torch.dtype | None) -> Any:
+def cast_argument(value: Any, target: torch.dtype | None) -> Any:
+    """An operator's argument as autocast would pass it on. No `target` means the active dtype."""
     if isinstance(value, Tensor):
         dtype = new_dtype(value, target)
         return value if dtype is None else value.to(dtype=dtype)
     if isinstance(value, list):
-        return [_cast(item, target) for item in value]
+        return [cast_argument(item, target) for item in value]
     return value
 
 
