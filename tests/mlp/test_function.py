@@ -386,3 +386,19 @@ def test_an_ensemble_follows_autocast(dtype):
     expected = ensemble(*(tensor.to(dtype) for tensor in tensors))
     assert_close(output, expected, rtol=0, atol=0)
     assert_close(*(torch.autograd.grad(y.sum(), tensors) for y in (output, expected)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [(4,), (900,)], ids=str)
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize("training", [False, True])
+def test_lazily_negated_and_zero_tensors(dtype, rows, position, training):
+    tensors = stack([64, 64], dtype, rows)
+
+    def output_with(tensor):
+        with torch.set_grad_enabled(training):
+            return fused("gelu", True)(*tensors[:position], tensor, *tensors[position + 1 :])
+
+    given = tensors[position]
+    assert torch.equal(output_with(torch._neg_view(given)), output_with(-given))
+    lazy_zeros = torch._efficientzerotensor(given.shape, dtype=dtype)
+    assert torch.equal(output_with(lazy_zeros), output_with(torch.zeros_like(given)))

@@ -263,6 +263,14 @@ def _vmap(
     return outputs, [0] * len(outputs)
 
 
+def _materialising_kernel(
+    x: torch.Tensor, weights: Sequence[torch.Tensor], biases: Biases, *options: Any
+) -> Any:
+    """PyTorch resolves lazy negations and zeros before a kernel sees them, but not inside a `Tensor?[]`."""
+    copied_biases = [None if bias is None else bias.clone() for bias in biases]
+    return mlp_op(x.clone(), [weight.clone() for weight in weights], copied_biases, *options)
+
+
 mlp_op = define_operator(
     "mlp(Tensor x, Tensor[] weights, Tensor?[] biases, str activation, bool activate_last, bool keep) "
     "-> Tensor[]",
@@ -273,3 +281,6 @@ mlp_op = define_operator(
     vmap=_vmap,
 )
 register_autocast(mlp_op)
+_library = torch.library.Library("halfwise", "IMPL")
+for _key in ("Negative", "ZeroTensor"):
+    _library.impl(mlp_op, _materialising_kernel, _key)
