@@ -346,6 +346,7 @@ X, W0, W1 = torch.ones(2, 3), torch.ones(4, 3), torch.ones(5, 4)
     [
         ((X, []), ValueError, "the stack is empty"),
         ((X, W0), TypeError, "weights is one tensor"),
+        ((X, [W0], "gelu"), TypeError, "the activation comes after biases"),
         ((X, [W1]), ValueError, r"layer 0's weight is \[5, 4\].* x has 3 features"),
         ((X, [W0, W0]), ValueError, r"layer 1's weight is \[4, 3\].* layer 0 gives 4 features"),
         ((X, [W0, W1], [None]), ValueError, "2 weights but 1 biases"),

@@ -97,6 +97,12 @@ def test_from_sequential_shares_the_parameters(make):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+def patched():
+    layer = nn.Linear(2, 2)
+    layer.forward = torch.neg
+    return layer
+
+
 def hooked():
     layer = nn.Linear(2, 2)
     layer.register_forward_hook(print)
@@ -116,6 +122,7 @@ def hooked():
         ([nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2), nn.Linear(2, 2)], "layer 1's activation is none"),
         ([nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))], "ParametrizedLinear"),
         ([hooked()], "a Linear has hooks"),
+        ([patched()], "a Linear has had its forward replaced"),
     ],
 )
 def test_from_sequential_refuses_what_it_would_change(modules, message):
@@ -130,3 +137,18 @@ def test_from_sequential_refuses_what_it_would_change(modules, message):
 def test_wrong_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         hw.nn.MLP(*arguments)
+
+
+@pytest.mark.parametrize("make", [hw.nn.MLP, hw.compat.apex.MLP])
+def test_an_activation_in_the_place_of_bias_is_refused(make):
+    with pytest.raises(TypeError, match="bias is 'sigmoid'"):
+        make([4, 2], "sigmoid")
+
+
+def test_from_sequential_refuses_a_list():
+    with pytest.raises(TypeError, match="but got a list"):
+        hw.nn.MLP.from_sequential([nn.Linear(2, 2)])
+
+
+def test_sizes_become_python_integers():
+    assert repr(hw.nn.MLP(torch.tensor([4, 2])).mlp_sizes) == "[4, 2]"

@@ -56,6 +56,10 @@ def _unfused(
     x: Any, weights: Sequence[Any], biases: Biases, activation: str, activate_last: bool
 ) -> torch.Tensor:
     """For sparse and subclass tensors."""
+    if any(isinstance(bias, str) for bias in biases):
+        raise TypeError(
+            "mlp: biases must be tensors or None, but got text; the activation comes after biases"
+        )
     _check_counts(weights, biases)
     activations = _layer_activations(len(weights), activation, activate_last)
     for weight, bias, name in zip(weights, biases, activations, strict=True):

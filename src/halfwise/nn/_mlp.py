@@ -27,6 +27,10 @@ class Layers(nn.Module):
 
     def __init__(self, mlp_sizes: Sequence[int], bias: bool, **factory: Any) -> None:
         super().__init__()
+        if isinstance(bias, str):
+            raise TypeError(
+                f"MLP: bias is {bias!r}, but must be True or False; the activation comes after it"
+            )
         self.mlp_sizes = list(mlp_sizes)
         if len(self.mlp_sizes) < 2:
             raise ValueError(
@@ -36,6 +40,7 @@ class Layers(nn.Module):
         for position, size in enumerate(self.mlp_sizes):
             if not hasattr(size, "__index__") or size < 1:
                 raise ValueError(f"MLP: mlp_sizes[{position}] is {size!r}, but must be a positive integer")
+        self.mlp_sizes = [int(size) for size in self.mlp_sizes]
         self.num_layers = len(self.mlp_sizes) - 1
         self._weight_names = [f"weight_{layer}" for layer in range(self.num_layers)]
         self._bias_names = [f"bias_{layer}" for layer in range(self.num_layers)]
@@ -96,6 +101,8 @@ class MLP(Layers):
     @classmethod
     def from_sequential(cls, sequential: nn.Sequential) -> "MLP":
         """The same function, on the very same parameters. Anything that would change it raises."""
+        if not isinstance(sequential, nn.Module):
+            raise TypeError(f"from_sequential: needs an nn.Sequential, but got a {type(sequential).__name__}")
         linears, activations = _read_stack(sequential)
         for layer, activation in enumerate(activations):
             if activation != activations[0] and (activation != "none" or layer < len(linears) - 1):
@@ -114,6 +121,11 @@ class MLP(Layers):
 def _leaves(module: nn.Module) -> Iterator[nn.Module]:
     if has_hooks(module):
         raise ValueError(f"from_sequential: a {type(module).__name__} has hooks, which an MLP would not call")
+    if "forward" in vars(module):
+        raise ValueError(
+            f"from_sequential: a {type(module).__name__} has had its forward replaced, "
+            "which an MLP would not call"
+        )
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         for child in module:
             yield from _leaves(child)
