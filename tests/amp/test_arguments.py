@@ -141,3 +141,28 @@ def test_promote_looks_inside_containers_and_ignores_float64(received):
     half, single, double = (torch.ones(2, dtype=d) for d in (torch.float16, torch.float32, torch.float64))
     assert received([half, Frozen(single)], "promote")[0].dtype == torch.float32
     assert [t.dtype for t in received([half, double], "promote")] == [torch.float16, torch.float64]
+
+
+@pytest.mark.parametrize("base", [list, tuple, set, frozenset])
+def test_a_subclass_with_a_constructor_of_its_own(received, base):
+    class Labelled(base):
+        def __new__(cls, label, *items):
+            return super().__new__(cls, items)
+
+        def __init__(self, label, *items):
+            if base in (list, set):
+                super().__init__(items)
+            self.label = label
+
+    x = torch.randn(3)
+    result = received(Labelled("mine", x))
+    assert (type(result), result.label, len(result)) == (Labelled, "mine", 1)
+    torch.testing.assert_close(first(result), x.bfloat16(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("cast_inputs", ["active", "promote"])
+def test_a_dict_that_holds_itself(received, cast_inputs):
+    given = {"half": torch.ones(2).half(), "single": torch.ones(2), "parents": []}
+    given["parents"].append(given)
+    expected = torch.bfloat16 if cast_inputs == "active" else torch.float32
+    assert received(given, cast_inputs)["half"].dtype == expected

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from halfwise.amp._policy import Policy, new_dtype, promoted_dtype
 
+_COLLECTIONS = (list, tuple, set, frozenset)
+
 
 class Caster:
     """Applies a policy to one call, under the autocast state in force."""
@@ -44,7 +46,7 @@ def _field_names(record: Any) -> list[str]:
 
 def _items(value: Any) -> list[Any]:
     """What a container holds. Modules, iterators and other objects are opaque."""
-    if isinstance(value, (list, tuple, set, frozenset, deque)):
+    if isinstance(value, (*_COLLECTIONS, deque)):
         return list(value)
     if isinstance(value, Mapping):
         return list(value.values())
@@ -54,15 +56,20 @@ def _items(value: Any) -> list[Any]:
 
 
 def _enter(value: Any, enclosing: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Remember the dataclasses above an item: one may point back at its parent."""
-    return (*enclosing, value) if _is_record(value) else enclosing
+    """Remember the containers above an item: one may point back at its parent."""
+    return (*enclosing, value) if _is_tracked(value) else enclosing
+
+
+def _is_tracked(value: Any) -> bool:
+    # Dynamo cannot compare every kind of container by identity.
+    return _is_record(value) or not torch.compiler.is_compiling()
 
 
 def _tensors_in(value: Any, enclosing: tuple[Any, ...]) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     items = _items(value)
-    if not items or (_is_record(value) and any(value is parent for parent in enclosing)):
+    if not items or (_is_tracked(value) and any(value is parent for parent in enclosing)):
         return []
     enclosing = _enter(value, enclosing)
     return [tensor for item in items for tensor in _tensors_in(item, enclosing)]
@@ -75,8 +82,11 @@ def _rebuild(container: Any, items: list[Any]) -> Any:
         return kind(*items)
     if isinstance(container, deque):
         return kind(items, container.maxlen)
-    if isinstance(container, (list, tuple, set, frozenset)):
+    # PyTorch's return types are structure sequences, which only their own constructor can make.
+    if kind in _COLLECTIONS or hasattr(kind, "n_sequence_fields"):
         return kind(items)
+    if isinstance(container, _COLLECTIONS):
+        return _rebuild_subclass(container, items)
     if isinstance(container, Mapping):
         pairs = list(zip(container.keys(), items, strict=True))
         # A shallow copy of any other mapping may share its storage with the caller's.
@@ -94,3 +104,14 @@ def _rebuild(container: Any, items: list[Any]) -> Any:
     ]:
         object.__setattr__(record, name, item)
     return record
+
+
+def _rebuild_subclass(container: Any, items: list[Any]) -> Any:
+    """Past the subclass's constructor, which may take anything and would reset its attributes."""
+    base: Any = next(base for base in _COLLECTIONS if isinstance(container, base))
+    rebuilt = base.__new__(type(container), items)
+    if base in (list, set):
+        base.__init__(rebuilt, items)
+    for name, item in getattr(container, "__dict__", {}).items():
+        object.__setattr__(rebuilt, name, item)
+    return rebuilt
