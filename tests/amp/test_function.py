@@ -300,3 +300,22 @@ def test_returning_an_input_is_not_taken_for_a_write(mode, requires_grad):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_setting_assigned_later_reaches_class_methods():
+    @autocast_function
+    class Scale(Function):
+        factor = 1
+
+        @classmethod
+        def forward(cls, ctx, x):
+            return x * cls.factor
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * Scale.factor
+
+    Scale.factor = 3
+    x = torch.ones((), requires_grad=True)
+    y = Scale.apply(x)
+    assert (y.item(), torch.autograd.grad(y, x)[0].item()) == (3, 3)

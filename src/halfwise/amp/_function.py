@@ -64,7 +64,15 @@ def autocast_function(first: Any = None, /, *, cast_inputs: Policy | None = None
     return decorate if first is None else decorate(first)
 
 
-class _Facade:
+class _FacadeType(type):
+    def __setattr__(cls, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # A class method reads its settings from the real class, and not through the decorated name.
+        if not (name.startswith("__") or hasattr(Function, name)):
+            setattr(vars(cls)["__wrapped__"], name, value)
+
+
+class _Facade(metaclass=_FacadeType):
     """What a decorated class becomes."""
 
     def __init_subclass__(cls) -> None:
@@ -89,7 +97,7 @@ def _facade(cls: type[Function], apply: Callable[..., Any]) -> type:
     # Pickle finds `apply` by these names.
     apply.__module__, apply.__qualname__ = cls.__module__, f"{cls.__qualname__}.apply"
     members.update(_identity(cls), apply=staticmethod(apply), __wrapped__=cls)
-    return type(cls.__name__, (_Facade,), members)
+    return _FacadeType(cls.__name__, (_Facade,), members)
 
 
 def _identity(cls: type) -> dict[str, Any]:
