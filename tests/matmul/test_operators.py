@@ -235,8 +235,21 @@ def test_unusual_tensors_give_pytorchs_result(dtype, matmul, disguise):
 
 
 @pytest.mark.parametrize("bytes_left", [0, 100])
-def test_a_shrunken_storage_raises(bytes_left):
-    a, b = half(20, 20), half(21, 20)[1:]
-    b.untyped_storage().resize_(bytes_left)
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("call", [hw.matmul, hw.linear, lambda x, weight: hw.mlp(x, [weight])])
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("shape", [(20, 20), (3, 2, 20), (2, 2, 2, 3, 20)], ids=str)
+def test_a_shrunken_storage_raises(bytes_left, kind, call, victim, shape):
+    inputs = half(*shape, dtype=kind).transpose(0, 1), half(21, 20, dtype=kind)[1:]
+    inputs[victim].untyped_storage().resize_(bytes_left)
     with pytest.raises(RuntimeError, match=f"storage holds {bytes_left}"):
-        hw.matmul(a, b)
+        call(*inputs)
+
+
+@each_call
+def test_the_result_can_be_changed_in_place(ours, theirs, shapes):
+    def doubled_gradients(function):
+        return torch.autograd.grad(function(*inputs).mul_(2).sum(), inputs)
+
+    inputs = leaves(shapes, torch.float32)
+    assert_close(doubled_gradients(ours), doubled_gradients(theirs))

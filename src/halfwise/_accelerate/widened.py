@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._backends.cpu.storage import check_storage
+from .._backends.cpu.storage import check_storages
 from .._formats import HALF_DTYPES, round_once
 from .._internals import dispatch, stock
 from .._internals.dispatch import OpOverload
@@ -60,7 +60,7 @@ def _kernel(op: OpOverload, functional: OpOverload, keys: Any, first: Any, secon
     if served and (dtype := _half_result_type(first, second)):
         for operand in (first, second):
             if isinstance(operand, torch.Tensor):
-                check_storage(operand)
+                check_storages(operand)
         result = round_once(functional(_widened(first), _widened(second)), dtype)
         return write_out(result, **out) if out else result
     redispatch = dispatch.redispatcher(op)

@@ -10,6 +10,7 @@ from . import products
 from .cpu import activation_backward as cpu
 from .cpu import stack
 from .cpu.gemm import Form, product
+from .cpu.storage import check_storages
 from .reference import activations as reference
 from .reference import products as reference_products
 from .reference.activations import ACTIVATIONS
@@ -25,15 +26,16 @@ def mlp(
     """The output. With `keep`, then the other layers' outputs, then the inputs that activations keep."""
     layer = _half_cpu_layer if x.is_cpu and x.dtype in HALF_DTYPES else _plain_layer
     outputs, inputs = [], []
-    x = products.as_one_matrix(x)
+    if x.is_cpu:
+        check_storages(x, *weights, *biases)
+        x = products.as_one_matrix(x)
     for weight, bias, activation in zip(weights, biases, activations, strict=True):
         x, before = layer(x, weight, bias, activation, keep and ACTIVATIONS[activation].keeps_input)
         if keep:
             outputs.append(x)
         if before is not None:
             inputs.append(before)
-    # PyTorch's `linear` may return a view, and autograd would refuse to let the caller change that in place.
-    return [x.detach() if keep else x, *outputs[:-1], *inputs]
+    return [x, *outputs[:-1], *inputs]
 
 
 def infer(
@@ -74,6 +76,8 @@ def _half_cpu_layer(
 
 def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
     """The gradient of the activation's input, and that gradient's sum over all but the last dimension."""
+    if grad.is_cpu:
+        check_storages(grad, kept)
     if grad.is_cpu and grad.dtype in HALF_DTYPES and grad.numel():
         return cpu.activation_backward(grad, kept, activation)
     return reference.activation_backward(grad, kept, activation)

@@ -4,40 +4,44 @@ import torch
 
 from .._formats import HALF_DTYPES
 from .cpu.gemm import Form, product
+from .cpu.storage import check_storages
 from .reference import products as reference
 
 
-def is_dense_cpu(tensor: torch.Tensor) -> bool:
+def _is_dense_cpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if a.dtype in HALF_DTYPES and is_dense_cpu(a) and is_dense_cpu(b):
-        if b.dim() <= 2:
-            result = product(Form.MATMUL, as_one_matrix(a), b)
-        else:
-            result = product(Form.MATMUL, a, b)
-            if result is None and max(a.dim(), b.dim()) > 4:
-                result = _with_batches_copied(a, b)
-        if result is not None:
-            return result
-    return reference.matmul(a, b)
+    if not (_is_dense_cpu(a) and _is_dense_cpu(b)):
+        return reference.matmul(a, b)
+    half = a.dtype in HALF_DTYPES
+    result = product(Form.MATMUL, as_one_matrix(a) if b.dim() <= 2 else a, b) if half else None
+    if result is None:
+        check_storages(a, b)
+        if half and b.dim() > 2 and max(a.dim(), b.dim()) > 4:
+            result = _with_batches_copied(a, b)
+    return reference.matmul(a, b) if result is None else result
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    dense_cpu = is_dense_cpu(x) and is_dense_cpu(weight) and (bias is None or is_dense_cpu(bias))
-    # Which other shapes of bias PyTorch takes depends on how it happens to compute the product.
-    usual = weight.dim() <= 2 if bias is None else weight.dim() == 2 and (bias.dim() <= 1 or x.dim() == 2)
-    if dense_cpu and usual and x.dtype in HALF_DTYPES:
-        result = product(Form.LINEAR if weight.dim() == 2 else Form.MATMUL, as_one_matrix(x), weight, bias)
-        if result is not None:
-            return result
+    if _is_dense_cpu(x) and _is_dense_cpu(weight) and (bias is None or _is_dense_cpu(bias)):
+        # Which other shapes of bias PyTorch takes depends on how it happens to compute the product.
+        usual = weight.dim() <= 2 if bias is None else weight.dim() == 2 and (bias.dim() <= 1 or x.dim() == 2)
+        if usual and x.dtype in HALF_DTYPES:
+            form = Form.LINEAR if weight.dim() == 2 else Form.MATMUL
+            if (result := product(form, as_one_matrix(x), weight, bias)) is not None:
+                return result
+        check_storages(x, weight, bias)
     return reference.linear(x, weight, bias)
 
 
 def as_one_matrix(stack: torch.Tensor) -> torch.Tensor:
-    """Copying a scattered stack costs less than reading the other operand again for each of its matrices."""
-    return stack.contiguous() if stack.dim() > 2 else stack
+    """Copying a scattered CPU stack costs less than reading the other operand again for each matrix."""
+    if stack.dim() <= 2 or stack.is_contiguous():
+        return stack
+    check_storages(stack)
+    return stack.contiguous()
 
 
 def _with_batches_copied(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:

@@ -8,7 +8,7 @@ import torch
 from .._regroup_plan.plan import Plan
 from .._regroup_plan.table import Integers
 from .cpu import regroup as cpu
-from .cpu.storage import address, check_storage
+from .cpu.storage import address, check_storages
 from .reference import regroup as reference
 
 
@@ -23,7 +23,7 @@ def regroup(
 def snapshot(table: torch.Tensor) -> Integers:
     """What a dense int32 or int64 tensor holds now. Its version would miss writes by NumPy or `.data`."""
     if not (table.is_cpu and table.is_contiguous()):
-        check_storage(table)
+        check_storages(table)
         table = table.cpu().contiguous()
     content = ctypes.string_at(address(table, table.nbytes), table.nbytes)
     return Integers((b"i" if table.dtype is torch.int32 else b"q") + content)

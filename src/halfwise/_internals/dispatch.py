@@ -27,7 +27,8 @@ DENSE_CPU_KEYS: int = (KeySet(torch._C.DispatchKey.CPU).add(torch._C.DispatchKey
 _CPU_KEY_SET: Any = KeySet(torch._C.DispatchKey.CPU)
 CPU_KEYS: int = _CPU_KEY_SET.raw_repr()
 
-below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+# Below view tracking too: a result that is a view of a temporary could not be changed in place.
+below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 without_autocast: Any = torch._C._DisableAutocast
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active

@@ -11,6 +11,7 @@ import torch
 
 from .._backends import mlp as backend
 from .._backends.reference.activations import ACTIVATIONS
+from .._internals.dispatch import register_kernel
 from ..amp import register_autocast
 from ..amp._operators import cast_argument
 from .activation_backward import activation_backward_op, check_activation, sum_over_rows
@@ -287,4 +288,4 @@ mlp_op = define_operator(
 register_autocast(mlp_op)
 _library = torch.library.Library("halfwise", "IMPL")
 for _key in ("Negative", "ZeroTensor"):
-    _library.impl(mlp_op, _materialising_kernel, _key)
+    register_kernel(_library, mlp_op, _materialising_kernel, _key)

@@ -16,6 +16,7 @@ from halfwise._internals.autocast import (
     skip_autocast_keys,
     tensor_arguments,
 )
+from halfwise._internals.dispatch import register_kernel
 from halfwise.amp._policy import Policy, check_policy, new_dtype, promoted_dtype
 
 
@@ -70,7 +71,7 @@ def register_autocast(
         library = _libraries[name] = torch.library.Library(overload.namespace, "IMPL")
         kernel = _autocast_kernel(name)
         for key in DISPATCH_KEYS:
-            library.impl(overload, kernel, key)
+            register_kernel(library, overload, kernel, key)
 
 
 def _autocast_kernel(name: str) -> Callable[..., Any]:

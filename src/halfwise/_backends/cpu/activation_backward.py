@@ -23,7 +23,6 @@ from .jit import (
     when,
     widen,
 )
-from .storage import check_storage
 
 # A task sums its own rows. Their number follows from the shape alone, so threads do not affect any sum.
 _MAX_TASKS = 32
@@ -73,9 +72,7 @@ def slope_and_sum(
 
 
 def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
-    """Of half CPU tensors of one shape and dtype, not empty."""
-    check_storage(grad)
-    check_storage(kept)
+    """Of checked half CPU tensors of one shape and dtype, not empty."""
     grad, kept = grad.contiguous(), kept.contiguous()
     columns = grad.shape[-1]
     rows = grad.numel() // columns

@@ -43,7 +43,7 @@ def _power_of_two(n: Value) -> Value:
     return ((n + 127) << 23).reinterpret(F32)
 
 
-def _exp_of_negative(x: Value) -> Value:
+def exp_of_negative(x: Value) -> Value:
     n, p = _reduce(maximum(x, -120.0))
     # In two steps, since 2ⁿ may be subnormal.
     return (p + 1.0) * _power_of_two(n + 64) * 2.0**-64
@@ -51,7 +51,7 @@ def _exp_of_negative(x: Value) -> Value:
 
 def _sigmoids(x: Value) -> tuple[Value, Value]:
     """Of x and of −x."""
-    small = _exp_of_negative(-intrinsic("fabs", x))
+    small = exp_of_negative(-intrinsic("fabs", x))
     above_half = 1.0 / (small + 1.0)
     below_half = small * above_half
     return select(x < 0.0, below_half, above_half), select(x < 0.0, above_half, below_half)
@@ -80,7 +80,7 @@ def _tail_coefficients() -> list[float]:
 def _normal(x: Value) -> tuple[Value, Value]:
     """The normal distribution function Φ(x), and its density."""
     size = minimum(intrinsic("fabs", x), _NORMAL_LIMIT)
-    gaussian = _exp_of_negative(size * size * -0.5)
+    gaussian = exp_of_negative(size * size * -0.5)
     t = 1.0 / fma(size, 0.25, 1.0)
     tail = gaussian * (t * _polynomial(t, _tail_coefficients()))
     return select(x < 0.0, tail, 1.0 - tail), gaussian * (1 / math.sqrt(2 * math.pi))

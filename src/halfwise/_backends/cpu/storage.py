@@ -29,9 +29,12 @@ def address(tensor: torch.Tensor, extent_bytes: int) -> int:
     return first
 
 
-def check_storage(tensor: torch.Tensor) -> None:
-    """For a tensor that PyTorch is about to copy: its own kernels crash on a freed storage."""
-    address(tensor, tensor.element_size() * extent(tensor.shape, tensor.stride()))
+def check_storages(*tensors: torch.Tensor | None) -> None:
+    """For dense CPU tensors that PyTorch is about to read: its own kernels crash on a freed storage."""
+    for tensor in tensors:
+        if tensor is not None:
+            elements = tensor.numel() if tensor.is_contiguous() else extent(tensor.shape, tensor.stride())
+            address(tensor, tensor.element_size() * elements)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ import torch
 
 from ..._formats import FORMATS, HALF_DTYPES
 from ..cpu import lookup as cpu
-from ..cpu.storage import check_storage
+from ..cpu.storage import check_storages
 from ..reference import lookup as reference
 from .definition import Definition, find, has_float64
 
@@ -37,7 +37,7 @@ def values(x: torch.Tensor, name: str) -> torch.Tensor:
     if x.numel() == 0:
         return torch.empty_like(x)
     if x.is_cpu:
-        check_storage(x)
+        check_storages(x)
     if x.dtype not in HALF_DTYPES:
         return _like(x, _in_float64(definition, x, 0))
     return (cpu if x.is_cpu else reference).values(definition.table(0, x.dtype, x.device), x)
@@ -50,8 +50,7 @@ def scaled_derivatives(grad: torch.Tensor, x: torch.Tensor, name: str, order: in
     if x.numel() == 0:
         return torch.empty_like(x)
     if x.is_cpu:
-        check_storage(x)
-        check_storage(grad)
+        check_storages(x, grad)
     if x.dtype not in HALF_DTYPES:
         slopes = _in_float64(definition, x, order)
         return _like(x, slopes * grad.to(slopes.device))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import isa as isas
-from ..activations import _exp_of_negative as exp_of_negative
+from ..activations import exp_of_negative
 from ..gemm.skinny import MAX_ROWS, ROWS_AT_ONCE, add_dots, add_scaled_rows, dot_tile
 from ..isa import Isa
 from ..jit import (

@@ -7,7 +7,7 @@ from ...._internals import onednn
 from ...._internals.attention import BACKWARD, FORWARD
 from ..gemm import has_native_product
 from ..gemm.skinny import MAX_ROWS
-from ..storage import check_storage
+from ..storage import check_storages
 from . import few_queries
 from .widened import in_pieces
 
@@ -25,7 +25,7 @@ def forward(
     """The output and its log-sum-exp, or None to leave the call to PyTorch."""
     if dropout_p or not _is_valid_half(query, key, value, attn_mask):
         return None
-    _check_storages(query, key, value, attn_mask)
+    check_storages(query, key, value, attn_mask)
     queries = query.shape[2]
     # As for products, half instructions win once there is more arithmetic than reading.
     if queries <= (4 if _is_native(query.dtype) else MAX_ROWS) and _suits_few_queries(
@@ -59,7 +59,7 @@ def backward(
         return None
     if (logsumexp.dtype, logsumexp.shape) != (torch.float32, query.shape[:3]):
         return None
-    _check_storages(grad, query, key, value, out, logsumexp, attn_mask)
+    check_storages(grad, query, key, value, out, logsumexp, attn_mask)
     return in_pieces(
         BACKWARD, (grad, query, key, value, out, logsumexp), query, key, is_causal, attn_mask, scale
     )
@@ -83,12 +83,6 @@ def _suits_few_queries(
     if is_causal or 0 in query.stride() or query.stride()[:3].count(1):
         return False
     return mask is None or (mask.shape[-1] == key.shape[2] and mask.stride(-1) == 1)
-
-
-def _check_storages(*tensors: torch.Tensor | None) -> None:
-    for tensor in tensors:
-        if tensor is not None:
-            check_storage(tensor)
 
 
 def _is_valid_half(
