@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 from halfwise._cli.timing import interleaved
@@ -35,10 +37,15 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite {', '.join(sorted(unknown))}; there are {', '.join(SUITES)}")
-    for suite in options.suites or SUITES:
-        tables = list(measure(suite, options.only))
-        if options.record:
-            report.record(suite, tables)
+    suites = options.suites or SUITES
+    if len(suites) > 1:  # each in a process of its own, which `enable()` has not yet touched
+        for suite in suites:
+            flags = ["--only", options.only, *["--record"] * options.record]
+            subprocess.run([sys.executable, "-m", "benchmarks", suite, *flags], check=True)
+        return
+    tables = list(measure(suites[0], options.only))
+    if options.record:
+        report.record(suites[0], tables)
 
 
 if __name__ == "__main__":

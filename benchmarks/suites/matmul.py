@@ -114,4 +114,5 @@ def tables():
             f"1 to 8 rows, weights larger than the caches, {name}", skinny(dtype), {"fp32": 1.8, **stock}
         )
         yield Table(f"16 to 128 rows, {name}", medium(dtype), {"fp32": 1.15, **stock})
+    for name, dtype in DTYPES.items():  # last, since from here on PyTorch's own calls pay for the hooks
         yield Table(f"Awkward shapes under enable(), {name}", awkward(dtype), stock)

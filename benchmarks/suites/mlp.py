@@ -48,26 +48,30 @@ def training(autocast):
         yield Case(f"{name}, batch {batch}, {dtype_name}", contenders, seconds=1.5)
 
 
-def inference():
+def inference(against_fp32):
     for (name, (sizes, _)), batch in itertools.product(STACKS.items(), (1, 16, 1024)):
         torch.compiler.reset()
         wide, x = sequential(sizes), torch.rand(batch, sizes[0]) * 2 - 1
         compiled = torch.compile(wide, dynamic=False)
         for dtype_name, dtype in DTYPES.items():
             plain, half_x = copy.deepcopy(wide).to(dtype), x.to(dtype)
-            contenders = {
-                OURS: functools.partial(hw.nn.MLP.from_sequential(plain), half_x),
-                "fp32": functools.partial(wide, x),
-                "compiled fp32": functools.partial(compiled, x),
-                ENABLED: enabled(functools.partial(plain, half_x)),
-            }
+            contenders = {OURS: functools.partial(hw.nn.MLP.from_sequential(plain), half_x)}
+            if against_fp32:
+                contenders |= {
+                    "fp32": functools.partial(wide, x),
+                    "compiled fp32": functools.partial(compiled, x),
+                }
+            else:
+                contenders[ENABLED] = enabled(functools.partial(plain, half_x))
             with torch.no_grad():  # the case is timed while this generator waits
                 yield Case(f"{name}, batch {batch}, {dtype_name}", contenders, seconds=0.6)
 
 
 def tables():
+    # First, since after any `enable()` the float32 layers pay for its hooks, which shows at batch 1.
+    yield Table("Inference", inference(against_fp32=True), {"fp32": 1.1, "compiled fp32": 1.1})
+    yield Table("Inference, against enable() alone", inference(against_fp32=False), {ENABLED: 1.0})
     yield Table("Forward and backward", training(autocast=False), {"fp32": 1.1, ENABLED: 1.0})
     yield Table(
         "The same under autocast, with fp32 parameters", training(autocast=True), {"fp32": 1.0, ENABLED: 1.0}
     )
-    yield Table("Inference", inference(), {"fp32": 1.1, "compiled fp32": 1.1, ENABLED: 1.0})

@@ -9,10 +9,9 @@ import threading
 import torch
 
 import halfwise as hw
-from halfwise._accelerate import overrides
 from halfwise._backends.cpu.gemm import Form, product
 
-from ..case import OURS, Case, Table
+from ..case import OURS, Case, Table, enabled
 
 _FIRST_CALL = """
 import time, torch
@@ -26,20 +25,7 @@ print(time.perf_counter() - start)
 """
 
 
-def switched_on(run):
-    """Cheaper than a `with` block, which would show beside so short a call."""
-
-    def timed():
-        overrides.active = True
-        run()
-        overrides.active = False
-
-    return timed
-
-
 def tiny_calls():
-    with hw.enable():
-        pass  # registers the overrides
     wide = torch.randn(8, 8)
     half = wide.half()
     leaf, bias = half.clone().requires_grad_(), half[0].clone().requires_grad_()
@@ -48,10 +34,11 @@ def tiny_calls():
         with torch.autocast("cpu", torch.float16):
             hw.linear(half, leaf, bias)
 
+    yield Case("fp32 addmm, never enabled", {OURS: lambda: torch.addmm(wide, wide, wide)})
     for name, run in {
         "the kernel and its output alone": lambda: product(Form.MM, half, half),
-        "fp16 addmm, enabled": switched_on(lambda: torch.addmm(half, half, half)),
-        "fp32 addmm, enabled": switched_on(lambda: torch.addmm(wide, wide, wide)),
+        "fp16 addmm, enabled": enabled(lambda: torch.addmm(half, half, half)),
+        "fp32 addmm, enabled": enabled(lambda: torch.addmm(wide, wide, wide)),
         "hw.matmul": lambda: hw.matmul(half, half),
         "hw.matmul, recording a gradient": lambda: hw.matmul(half, leaf),
         "hw.linear, recording a gradient": lambda: hw.linear(half, leaf, bias),
