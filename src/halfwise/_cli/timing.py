@@ -5,7 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
-_ROUNDS = 7
+_ROUNDS = 9
+# A call that lasts this long averages out the noise itself, and needs fewer rounds.
+_LONG_SECONDS = 0.3
 # A sample lasts this long, so that the clock's own cost does not show.
 _SAMPLE_SECONDS = 0.005
 
@@ -13,27 +15,35 @@ _SAMPLE_SECONDS = 0.005
 def interleaved(
     contenders: Mapping[str, Callable[[], object]], seconds: float = 0.3, warm_up: float = _SAMPLE_SECONDS / 2
 ) -> dict[str, float]:
-    """Each contender's median seconds a call, from shuffled turns that take about `seconds` for each.
+    """Each contender's seconds a call, from shuffled turns that take about `seconds` for each.
 
-    One that is far slower than the fastest gets fewer turns. Each turn starts with `warm_up` seconds of
-    untimed calls, in which its data returns to the cache and another library's idle threads stop spinning.
+    The fastest gets its median, and each other one that times its median ratio to the fastest within a
+    round: a shared machine changes speed between rounds. One that is far slower gets fewer turns.
+
+    A turn starts with `warm_up` seconds of untimed calls, in which its data returns to the cache and
+    another library's idle threads stop spinning.
     """
     for run in contenders.values():
         run()  # may compile something
-    estimates = {name: _seconds_a_call(run, 0) for name, run in contenders.items()}
-    fastest = min(estimates.values())
-    rounds = max(_ROUNDS, int(seconds / max(fastest, _SAMPLE_SECONDS + warm_up)))
-    allowance = max(seconds, 3 * rounds * fastest)
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    samples = {name: [_seconds_a_call(run, _SAMPLE_SECONDS)] for name, run in contenders.items()}
+    fastest = min(samples, key=samples.__getitem__)
+    least = samples[fastest][0]
+    rounds = max(
+        _ROUNDS if least < _LONG_SECONDS else 3, int(seconds / max(least, _SAMPLE_SECONDS + warm_up))
+    )
+    allowance = max(seconds, 3 * rounds * least)
+    ratios: dict[str, list[float]] = {name: [] for name in contenders}
     order = random.Random(0)
-    for turn in range(rounds):
-        for name in order.sample(list(contenders), len(contenders)):
-            if estimates[name] * (turn + 1) <= allowance:
-                if estimates[name] < 10 * warm_up:
-                    _seconds_a_call(contenders[name], warm_up)
-                samples[name].append(_seconds_a_call(contenders[name], _SAMPLE_SECONDS))
-                estimates[name] = statistics.median(samples[name])
-    return estimates
+    for turn in range(1, rounds + 1):
+        due = [name for name in contenders if name == fastest or min(samples[name]) * turn <= allowance]
+        for name in order.sample(due, len(due)):
+            if min(samples[name]) < 10 * warm_up:
+                _seconds_a_call(contenders[name], warm_up)
+            samples[name].append(_seconds_a_call(contenders[name], _SAMPLE_SECONDS))
+        for name in due:
+            ratios[name].append(samples[name][-1] / samples[fastest][-1])
+    base = statistics.median(samples[fastest][1:])
+    return {name: base * statistics.median(ratios[name] or [samples[name][0] / least]) for name in contenders}
 
 
 def _seconds_a_call(run: Callable[[], object], at_least: float) -> float:

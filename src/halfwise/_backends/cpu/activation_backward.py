@@ -24,21 +24,22 @@ from .jit import (
     widen,
 )
 
-# A task sums its own rows. Their number follows from the shape alone, so threads do not affect any sum.
-_MAX_TASKS = 32
-_MIN_TASK_ROWS = 16
+# Rows are summed in bands, whose size follows from the shape alone, so threads do not affect any sum.
+_MAX_BANDS = 32
+_MIN_BAND_ROWS = 16
 # Waking a thread takes about as long as this many elements.
-_MIN_TASK_ELEMENTS = 1 << 15
+_MIN_BAND_ELEMENTS = 1 << 15
 
 
 class _Arguments(NamedTuple):
     grad: int
     kept: int
     out: int
-    sums: int  # a row of float32 for each task
+    sums: int  # a row of float32 for each band
     rows: int
     columns: int
-    task_rows: int
+    band_rows: int
+    task_rows: int  # whole bands
 
 
 @kernel(_Arguments)
@@ -46,11 +47,10 @@ def slope_and_sum(
     job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype, activation: str
 ) -> None:
     grad, kept, out = (Pointer(at, I16) for at in (job.grad, job.kept, job.out))
-    sums = Pointer(job.sums, F32) + task * job.columns
     step = 2 * isa.lanes  # a whole register of halves
     whole = job.columns & -step
 
-    def add(row: Value, column: Value, count: Value | None = None) -> None:
+    def add(sums: Pointer, row: Value, column: Value, count: Value | None = None) -> None:
         index = row * job.columns + column
         upstream, at = (grad + index).load(step, count), widen((kept + index).load(step, count), dtype, isa)
         if activation == "relu":  # it passes bits on, and has nothing to round
@@ -62,13 +62,15 @@ def slope_and_sum(
         (out + index).store(rounded, count)
         (sums + column).store((sums + column).load(step, count) + result, count)
 
-    for column in loop(0, job.columns):
-        sums[column] = constant(0.0, F32)
-    for row in loop(task * job.task_rows, minimum((task + 1) * job.task_rows, job.rows)):
-        for column in loop(0, whole, step):
-            add(row, column)
-        with when(whole < job.columns):
-            add(row, whole, job.columns - whole)
+    for first in loop(task * job.task_rows, minimum((task + 1) * job.task_rows, job.rows), job.band_rows):
+        sums = Pointer(job.sums, F32) + first // job.band_rows * job.columns
+        for column in loop(0, job.columns):
+            sums[column] = constant(0.0, F32)
+        for row in loop(first, minimum(first + job.band_rows, job.rows)):
+            for column in loop(0, whole, step):
+                add(sums, row, column)
+            with when(whole < job.columns):
+                add(sums, row, whole, job.columns - whole)
 
 
 def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
@@ -76,11 +78,14 @@ def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str)
     grad, kept = grad.contiguous(), kept.contiguous()
     columns = grad.shape[-1]
     rows = grad.numel() // columns
-    task_rows = max(_MIN_TASK_ROWS, _MIN_TASK_ELEMENTS // columns, -(-rows // _MAX_TASKS))
+    band_rows = max(_MIN_BAND_ROWS, _MIN_BAND_ELEMENTS // columns, -(-rows // _MAX_BANDS))
+    bands = -(-rows // band_rows)
+    # One stretch of rows a thread, as in the products on either side, so they stay in that core's cache.
+    task_rows = -(-bands // torch.get_num_threads()) * band_rows
     tasks = -(-rows // task_rows)
-    out, sums = grad.new_empty(grad.shape), grad.new_empty(tasks, columns, dtype=torch.float32)
+    out, sums = grad.new_empty(grad.shape), grad.new_empty(bands, columns, dtype=torch.float32)
     addresses = (tensor.data_ptr() for tensor in (grad, kept, out, sums))
     slope_and_sum(isas.current(), grad.dtype, activation).launch(
-        Schedule(tasks, min(tasks, torch.get_num_threads())), (*addresses, rows, columns, task_rows)
+        Schedule(tasks, workers=tasks), (*addresses, rows, columns, band_rows, task_rows)
     )
     return [out, sums.sum(0).to(grad.dtype)]
