@@ -93,9 +93,13 @@ def run_model(name, source, prompt, dtype):
     def timed(step, work, warm_up):
         with console.status(f"{name}: {step}"):
             warm_up()  # faults the weights in, and lets halfwise compile its kernels
-            start = time.perf_counter()
-            result = work()
-            run.seconds[step] = time.perf_counter() - start
+            times = []
+            # The best of three, as far as there is time: a single run is at the mercy of page faults.
+            while len(times) < 3 and sum(times) < 2:
+                start = time.perf_counter()
+                result = work()
+                times.append(time.perf_counter() - start)
+            run.seconds[step] = min(times)
         console.print(f"  {step}: {run.seconds[step]:.2f} s")
         return result
 
