@@ -5,6 +5,7 @@ import mmap
 
 import torch
 
+from halfwise._backends.cpu.jit import threads
 from halfwise._backends.cpu.storage import extent
 
 _PROT_NONE = 0
@@ -23,3 +24,13 @@ def guarded(tensor, side):
     flat = whole[first : first + size].view(tensor.dtype)
     flat.copy_(tensor.as_strided(flat.shape, (1,)))
     return flat.as_strided(tensor.shape, tensor.stride())
+
+
+def guard_scratch(monkeypatch, side):
+    """Give each launch scratch memory that is full of NaN and borders such a page."""
+
+    def between_guard_pages(size):
+        memory = guarded(torch.full((max(1, size // 4),), torch.nan), side)
+        return memory, memory.data_ptr(), size
+
+    monkeypatch.setattr(threads, "scratch", between_guard_pages)

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._backends.cpu.attention import few_queries, widened
-from halfwise._internals.attention import FORWARD
-from tests.guarded import guarded
+from halfwise._backends.cpu.attention import launch
+from halfwise._internals.attention import BACKWARD, FORWARD
+from tests.guarded import guard_scratch, guarded
 from tests.oracle import UNIT_ROUNDOFF, assert_rounded_once
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
@@ -38,10 +38,7 @@ def both_passes(query, key, value, upstream, **options):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize(("key_heads", "transposed"), [(6, False), (3, True), (1, False)])
-@pytest.mark.parametrize("piece", [1, 20_000, 1 << 20])
-def test_against_float64_and_stock(dtype, options, key_heads, transposed, piece, monkeypatch):
-    monkeypatch.setattr(widened, "_PIECE_ELEMENTS", piece)
-    monkeypatch.setattr(widened, "_MIN_BAND", 7)
+def test_against_float64_and_stock(dtype, options, key_heads, transposed):
     tensors, options = inputs(dtype, key_heads, transposed), OPTIONS[options](dtype)
     wide = {
         name: x.double() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in options.items()
@@ -69,8 +66,8 @@ def exact_attention(query, key, value, mask):
     [(6, 2, 1, None), (2, 2, 1, "half"), (6, 1, 4, "float32"), (2, 1, 7, None)],
 )
 def test_a_few_queries(isa, dtype, heads, key_heads, queries, masked, monkeypatch):
-    served, forward = [], few_queries.forward
-    monkeypatch.setattr(few_queries, "forward", lambda *given: served.append(0) or forward(*given))
+    served, forward = [], launch.forward
+    monkeypatch.setattr(launch, "forward", lambda *given: served.append(0) or forward(*given))
     sizes = [(1, 8), (2, 64), (13, 5), (255, 16), (256, 33), (257, 64), (1030, 80)]
     for keys, width in sizes:
         query = torch.randn(2, queries, heads, width).to(dtype).transpose(1, 2)
@@ -85,6 +82,7 @@ def test_a_few_queries(isa, dtype, heads, key_heads, queries, masked, monkeypatc
             mask[0, ..., : keys // 2] = -torch.inf
         exact, exact_logsumexp = exact_attention(query, key, value, mask)
         for side in ("start", "end"):
+            guard_scratch(monkeypatch, side)
             tensors = [x if x is None else guarded(x, side) for x in (query, key, value, mask)]
             with hw.enable():
                 output, logsumexp = FORWARD(*tensors[:3], attn_mask=tensors[3])
@@ -95,6 +93,96 @@ def test_a_few_queries(isa, dtype, heads, key_heads, queries, masked, monkeypatc
         stock = FORWARD(query, key, value, attn_mask=mask)
         assert [output.stride(), logsumexp.stride()] == [x.stride() for x in stock]
     assert len(served) == 2 * len(sizes)
+
+
+@pytest.mark.parametrize("form", ["plain", "causal", "masked"])
+def test_every_remainder_of_blocks_and_tiles(isa, form, monkeypatch):
+    dtype, causal = torch.float16 if form == "causal" else torch.bfloat16, form == "causal"
+    for queries, keys, width in [(9, 1, 1), (13, 40, 5), (75, 193, 16), (200, 30, 33), (400, 390, 8)]:
+        query, upstream = torch.randn(2, 1, 2, queries, width).to(dtype)
+        key, value = torch.randn(2, 1, 1, keys, width).to(dtype)
+        mask = torch.randn(queries, keys).to(dtype) if form == "masked" else None
+        options = {"is_causal": causal, "attn_mask": None if mask is None else mask.double()}
+        exact = both_passes(*(x.double() for x in (query, key, value, upstream)), **options)
+        for side in ("start", "end"):
+            guard_scratch(monkeypatch, side)
+            *tensors, grad, given = (
+                x if x is None else guarded(x, side) for x in (query, key, value, upstream, mask)
+            )
+            with hw.enable():
+                output, logsumexp = FORWARD(*tensors, 0.0, causal, attn_mask=given)
+                gradients = BACKWARD(
+                    grad, *tensors, guarded(output, side), logsumexp, 0.0, causal, attn_mask=given
+                )
+            assert_rounded_once(output, exact[0], 2 * ((width + 4) * 16 + keys) * UNIT_ROUNDOFF * 5)
+            # Backward starts from the rounded output, and then rounds once. With one key, two are zero.
+            for gradient, expected in zip(gradients, exact[1:], strict=True):
+                assert (gradient - expected).norm() < torch.finfo(dtype).eps * expected.norm() + 1e-5
+
+
+@pytest.mark.parametrize("key_heads", [1, 3])
+def test_threads_do_not_change_a_bit(set_threads, key_heads):
+    query, upstream = torch.randn(2, 1, 6, 300, WIDTH).bfloat16()
+    key, value = torch.randn(2, 1, key_heads, 300, WIDTH).bfloat16()
+    results = []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        with hw.enable():
+            results.append(both_passes(query, key, value, upstream, is_causal=True))
+    assert all(all(map(torch.equal, result, results[0])) for result in results)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("queries", [2, QUERIES])
+def test_dropout_drops_what_pytorch_drops_and_keeps_a_byte_for_each_score(dtype, options, queries):
+    query, key, value, upstream = inputs(dtype, key_heads=3, transposed=True)
+    tensors, options = (query[:, :, :queries], key, value, upstream[:, :, :queries]), OPTIONS[options](dtype)
+    if "attn_mask" in options:
+        options["attn_mask"] = options["attn_mask"][..., :queries, :]
+    saved = []
+
+    def seeded(*tensors):
+        mask = options.get("attn_mask")
+        if mask is not None and mask.dtype is dtype:
+            mask = mask.to(tensors[0].dtype)
+        torch.manual_seed(1)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            return both_passes(*tensors, dropout_p=0.3, **options | {"attn_mask": mask}), torch.rand(1)
+
+    (exact, next_number), (stock, _) = seeded(*(x.float() for x in tensors)), seeded(*tensors)
+    saved.clear()
+    ours, our_next_number = hw.enable()(seeded)(*tensors)
+    assert our_next_number == next_number
+    assert [x.dtype for x in saved if x.is_contiguous() and x.shape == (3, 6, queries, KEYS)] == [torch.uint8]
+    assert ours[0].stride() == stock[0].stride()
+    for result, expected in zip(ours, exact, strict=True):
+        assert (result - expected).norm() < torch.finfo(dtype).eps * expected.norm()
+
+
+def test_dropout_has_second_derivatives_and_a_result_that_may_be_changed():
+    def derivatives(x):
+        torch.manual_seed(1)
+        output = F.scaled_dot_product_attention(x.requires_grad_(), x, x, dropout_p=0.3, is_causal=True).mul_(
+            2
+        )
+        [plain] = torch.autograd.grad(output.sum(), x, retain_graph=True)
+        [slope] = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return plain, slope, *torch.autograd.grad(slope.sum(), x)
+
+    x = inputs(torch.float16)[0] / 2
+    for result, expected in zip(hw.enable()(derivatives)(x), derivatives(x.double()), strict=True):
+        assert (result - expected).norm() < 2 * torch.finfo(torch.float16).eps * expected.norm()
+
+
+def test_export_still_sees_one_operator():
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+
+    with hw.enable():
+        program = torch.export.export(Attend(), (inputs(torch.bfloat16)[0],)).run_decompositions({})
+    called = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert called == [torch.ops.aten.scaled_dot_product_attention.default]
 
 
 def test_a_few_queries_that_are_blind_or_see_nan(dtype):
@@ -116,15 +204,6 @@ def test_a_row_that_is_masked_out_is_as_in_stock(dtype):
         output, *gradients = both_passes(*inputs(dtype), attn_mask=mask)
     assert not output[:, :, 4].any()
     assert all(gradient.isfinite().all() for gradient in gradients)
-
-
-def test_a_large_mask_is_never_widened_whole(monkeypatch):
-    largest, widen = [], torch.Tensor.float
-    monkeypatch.setattr(torch.Tensor, "float", lambda x: largest.append(x.numel()) or widen(x))
-    tensors = torch.randn(4, 1, 1, 2048, 8).bfloat16()
-    with hw.enable():
-        both_passes(*tensors, attn_mask=torch.ones(2048, 2048, dtype=torch.bool).tril())
-    assert max(largest) == widened._PIECE_ELEMENTS < 2048 * 2048
 
 
 def test_float32_is_untouched():

@@ -11,7 +11,7 @@ from halfwise._backends.cpu import isa as isas
 from halfwise._backends.cpu.gemm import Form, Route, product, route_of
 from halfwise._backends.cpu.gemm.partition import cut
 from halfwise._backends.cpu.gemm.shapes import Layout, describe
-from tests.guarded import guarded
+from tests.guarded import guard_scratch, guarded
 from tests.oracle import assert_product, assert_same_bits, laid_out, operands
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
@@ -191,14 +191,8 @@ def test_scratch_is_bounded_whatever_the_shape(row):
 
 @each_path
 def test_kernels_stay_inside_their_scratch(isa, m, n, layout, monkeypatch, set_threads):
-    from halfwise._backends.cpu.jit import threads
-
-    def between_guard_pages(size):
-        memory = guarded(torch.full((size // 4,), torch.nan), side)
-        return memory, memory.data_ptr(), size
-
-    monkeypatch.setattr(threads, "scratch", between_guard_pages)
-    for side, count, columns, k in itertools.product(("start", "end"), (1, 2), (n, 300, 1101), (33, 1400)):  # noqa: B007
+    for side, count, columns, k in itertools.product(("start", "end"), (1, 2), (n, 300, 1101), (33, 1400)):
+        guard_scratch(monkeypatch, side)
         set_threads(count)
         a, b = operands(m, columns, k, torch.bfloat16, layout)
         assert_product(multiply(a, b), a, b)

@@ -1,8 +1,88 @@
-"""`scaled_dot_product_attention` under `enable()`. With dropout, PyTorch computes it by `bmm` instead."""
+"""`scaled_dot_product_attention` under `enable()`.
+
+With dropout, PyTorch leaves its flash kernel for float32 operators that keep 12 bytes for each score. There
+the whole call is taken over. It keeps one byte, drawn as PyTorch draws it, so a seed drops the same scores.
+"""
+
+import math
+from typing import Any
+
+import torch
 
 from .._backends.cpu import attention
+from .._backends.cpu.attention import Attention, launch
+from .._backends.cpu.storage import check_storages
+from .._formats import HALF_DTYPES
 from .._internals.attention import BACKWARD, FORWARD
+from . import fused
 from .overrides import take_over
+from .special import take_over_derivative
+
+
+class _DroppedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Attention, *inputs: torch.Tensor) -> torch.Tensor:
+        out, logsumexp = launch.forward(call, call.query.new_empty(call.query.shape))
+        ctx.save_for_backward(*inputs, call.mask, call.kept, out, logsumexp)
+        ctx.settings = call.causal, call.scale, call.kept_scale
+        return out.clone()  # PyTorch's result may be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        query, key, value, mask, kept, out, logsumexp = ctx.saved_tensors
+        causal, scale, kept_scale = ctx.settings
+        call = None
+        if fused.can_fuse_backward(grad, query, key, value, mask, kept, out, logsumexp):
+            call = attention.checked(query, key, value, mask, causal, scale)
+        if call is None:
+            unfused = Attention(query, key, value, mask, causal, scale, kept, kept_scale)
+            return None, *fused.gradients_of(lambda *qkv: [_unfused(unfused, *qkv)], unfused[:3], [grad])
+        check_storages(grad, kept, out, logsumexp)
+        call = call._replace(kept=kept.contiguous(), kept_scale=kept_scale)
+        return None, *launch.backward(call, grad, out, logsumexp)
+
+
+def _unfused(call: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    with torch.autocast("cpu", enabled=False):
+        scores = query.float() @ key.mT * call.scale + (0 if call.mask is None else call.mask)
+        if call.causal:
+            scores = scores + scores.new_full(scores.shape[2:], -math.inf).triu(1)
+        blind = scores.isneginf().all(-1, keepdim=True)
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        factors = 1 if call.kept is None else call.kept * call.kept_scale
+        return (weights * factors @ value).to(query.dtype)
+
+
+def _with_dropout(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor | None:
+    if not 0 < dropout_p < 1 or query.dtype not in HALF_DTYPES:
+        return None
+    if not fused.can_fuse(query, key, value, attn_mask) or not torch.backends.cuda.math_sdp_enabled():
+        return None
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        check_storages(attn_mask)
+        attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -math.inf)
+    call = attention.checked(query, key, value, attn_mask, is_causal, scale)
+    if call is None or (attn_mask is not None and attn_mask.requires_grad):
+        return None
+    if key.shape[1] != query.shape[1] and not enable_gqa:
+        return None
+    kept = query.new_empty(*query.shape[:3], key.shape[2], dtype=torch.uint8).bernoulli_(1 - dropout_p)
+    return _DroppedAttention.apply(
+        call._replace(kept=kept, kept_scale=1 / (1 - dropout_p)), query, key, value
+    )
+
 
 take_over(FORWARD, attention.forward)
 take_over(BACKWARD, attention.backward)
+take_over_derivative(torch.ops.aten.scaled_dot_product_attention.default, _with_dropout)

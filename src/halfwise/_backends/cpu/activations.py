@@ -43,15 +43,22 @@ def _power_of_two(n: Value) -> Value:
     return ((n + 127) << 23).reinterpret(F32)
 
 
-def exp_of_negative(x: Value) -> Value:
+def _exp_of_negative(x: Value) -> Value:
     n, p = _reduce(maximum(x, -120.0))
     # In two steps, since 2ⁿ may be subnormal.
     return (p + 1.0) * _power_of_two(n + 64) * 2.0**-64
 
 
+def exp_without_subnormals(x: Value) -> Value:
+    """Of x ≤ 0, but 0 below 2⁻¹²⁶: on Intel's CPUs, a subnormal operand slows a product a hundredfold."""
+    n, p = _reduce(maximum(x, -88.0))
+    scale = _power_of_two(n)
+    return fma(p, scale, scale)
+
+
 def _sigmoids(x: Value) -> tuple[Value, Value]:
     """Of x and of −x."""
-    small = exp_of_negative(-intrinsic("fabs", x))
+    small = _exp_of_negative(-intrinsic("fabs", x))
     above_half = 1.0 / (small + 1.0)
     below_half = small * above_half
     return select(x < 0.0, below_half, above_half), select(x < 0.0, above_half, below_half)
@@ -80,7 +87,7 @@ def _tail_coefficients() -> list[float]:
 def _normal(x: Value) -> tuple[Value, Value]:
     """The normal distribution function Φ(x), and its density."""
     size = minimum(intrinsic("fabs", x), _NORMAL_LIMIT)
-    gaussian = exp_of_negative(size * size * -0.5)
+    gaussian = _exp_of_negative(size * size * -0.5)
     t = 1.0 / fma(size, 0.25, 1.0)
     tail = gaussian * (t * _polynomial(t, _tail_coefficients()))
     return select(x < 0.0, tail, 1.0 - tail), gaussian * (1 / math.sqrt(2 * math.pi))

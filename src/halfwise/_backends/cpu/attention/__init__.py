@@ -1,5 +1,6 @@
 """Half-precision `scaled_dot_product_attention`."""
 
-from .route import backward, forward
+from .arguments import Attention
+from .route import backward, checked, forward
 
-__all__ = ["backward", "forward"]
+__all__ = ["Attention", "backward", "checked", "forward"]

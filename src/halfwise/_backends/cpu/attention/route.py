@@ -1,15 +1,12 @@
-"""Who computes an attention: the kernel for a few queries, float32 in pieces, or PyTorch."""
+"""Who computes an attention: halfwise's kernels, or PyTorch."""
 
 import torch
 
 from ...._formats import HALF_DTYPES
-from ...._internals import onednn
-from ...._internals.attention import BACKWARD, FORWARD
-from ..gemm import has_native_product
-from ..gemm.skinny import MAX_ROWS
+from ..gemm import is_native
 from ..storage import check_storages
-from . import few_queries
-from .widened import in_pieces
+from . import launch
+from .arguments import Attention
 
 
 def forward(
@@ -23,18 +20,11 @@ def forward(
     scale: float | None = None,
 ) -> tuple[torch.Tensor, ...] | None:
     """The output and its log-sum-exp, or None to leave the call to PyTorch."""
-    if dropout_p or not _is_valid_half(query, key, value, attn_mask):
-        return None
-    check_storages(query, key, value, attn_mask)
-    queries = query.shape[2]
+    call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
     # As for products, half instructions win once there is more arithmetic than reading.
-    if queries <= (4 if _is_native(query.dtype) else MAX_ROWS) and _suits_few_queries(
-        query, key, attn_mask, is_causal
-    ):
-        return few_queries.forward(query, key, value, attn_mask, scale)
-    if queries <= MAX_ROWS or not _should_widen(query.dtype, attn_mask, is_causal):
+    if call is None or (is_native(query.dtype) and (query.shape[2] > 4 or is_causal)):
         return None
-    return in_pieces(FORWARD, (query, key, value), query, key, is_causal, attn_mask, scale)
+    return launch.forward(call, torch.empty_like(query))
 
 
 def backward(
@@ -51,38 +41,32 @@ def backward(
     scale: float | None = None,
 ) -> tuple[torch.Tensor, ...] | None:
     """The gradients of the query, key and value, or None to leave the call to PyTorch."""
-    if dropout_p or not (
-        _is_valid_half(query, key, value, attn_mask) and _should_widen(query.dtype, attn_mask, is_causal)
-    ):
+    call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
+    if call is None or is_native(query.dtype):
         return None
     if any((x.dtype, x.shape) != (query.dtype, query.shape) for x in (grad, out)):
         return None
     if (logsumexp.dtype, logsumexp.shape) != (torch.float32, query.shape[:3]):
         return None
-    check_storages(grad, query, key, value, out, logsumexp, attn_mask)
-    return in_pieces(
-        BACKWARD, (grad, query, key, value, out, logsumexp), query, key, is_causal, attn_mask, scale
-    )
+    check_storages(grad, out, logsumexp)
+    return launch.backward(call, grad, out, logsumexp)
 
 
-def _is_native(dtype: torch.dtype) -> bool:
-    return onednn.is_enabled() and has_native_product(dtype)
-
-
-def _should_widen(dtype: torch.dtype, mask: torch.Tensor | None, is_causal: bool) -> bool:
-    if is_causal and mask is not None:
-        return False
-    # The float32 kernel follows the precision flags, which must not cost float16 its bits.
-    return not (_is_native(dtype) or onednn.reduces_float32_products())
-
-
-def _suits_few_queries(
-    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, is_causal: bool
-) -> bool:
-    # The output is laid out as the query is, and the kernel needs both contiguous along a row.
-    if is_causal or 0 in query.stride() or query.stride()[:3].count(1):
-        return False
-    return mask is None or (mask.shape[-1] == key.shape[2] and mask.stride(-1) == 1)
+def checked(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+) -> Attention | None:
+    """None unless the call is half, valid and not empty."""
+    if not _is_valid_half(query, key, value, mask) or (is_causal and mask is not None):
+        return None
+    check_storages(query, key, value, mask)
+    if mask is not None:
+        mask = mask.expand(*query.shape[:3], key.shape[2])
+    return Attention(query, key, value, mask, is_causal, query.shape[3] ** -0.5 if scale is None else scale)
 
 
 def _is_valid_half(

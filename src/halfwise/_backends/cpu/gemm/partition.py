@@ -1,5 +1,6 @@
 """Cutting a product into tasks. Only `block_depth` affects a result, and it ignores the thread count."""
 
+from ...._sizes import ceil_div, even_block, share
 from ..isa import Isa
 from ..jit import Schedule
 from . import blocked, skinny
@@ -17,35 +18,20 @@ _MAX_TASK_SIDE = 1024
 _L1_FLOATS = 4096
 
 
-def _ceil_div(size: int, parts: int) -> int:
-    return -(-size // parts)
-
-
-def _share(size: int, parts: int, multiple: int) -> int:
-    """The least multiple of `multiple` that covers `size` in `parts` pieces."""
-    return _ceil_div(size, parts * multiple) * multiple
-
-
-def _even_block(size: int, limit: int, multiple: int) -> int:
-    return _share(size, _ceil_div(size, limit), multiple)
-
-
 def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, Schedule]:
     work = g.depth * (g.rows * g.columns + _COST_OF_A_READ * (g.rows + g.columns))
     work += _COST_OF_A_READ * g.rows * g.columns
     workers = max(1, min(threads, g.batches * work // _WORK_PER_THREAD))
     if route is Route.BLOCKED:
         rows, columns = _blocked_rectangle(g, workers, isa)
-        depth = _even_block(g.depth, isa.depth, HALVES_PER_LINE)
+        depth = even_block(g.depth, isa.depth, HALVES_PER_LINE)
     else:
         rows, columns = g.rows, _skinny_columns(g, route, workers, isa)
-        depth = _even_block(g.depth, max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE)
+        depth = even_block(g.depth, max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE)
     # Small matrices go several to a task, since taking a task costs a trip between cores.
     batches = max(1, min(_WORK_PER_THREAD // work, g.batches // workers))
-    partition = Partition(
-        batches, rows, columns, _ceil_div(g.rows, rows), _ceil_div(g.columns, columns), depth
-    )
-    tasks = _ceil_div(g.batches, batches) * partition.row_tasks * partition.column_tasks
+    partition = Partition(batches, rows, columns, ceil_div(g.rows, rows), ceil_div(g.columns, columns), depth)
+    tasks = ceil_div(g.batches, batches) * partition.row_tasks * partition.column_tasks
     if route is Route.BLOCKED:
         floats = blocked.scratch_floats(g.depth, partition, isa)
     else:
@@ -55,15 +41,15 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
 
 def _blocked_rectangle(g: Geometry, workers: int, isa: Isa) -> tuple[int, int]:
     """The task size at which the busiest thread finishes first, packing included."""
-    fewest_down, fewest_across = _ceil_div(g.rows, _MAX_TASK_SIDE), _ceil_div(g.columns, _MAX_TASK_SIDE)
+    fewest_down, fewest_across = ceil_div(g.rows, _MAX_TASK_SIDE), ceil_div(g.columns, _MAX_TASK_SIDE)
     candidates = []
     for down in range(fewest_down, fewest_down + workers):
-        rows = _share(g.rows, down, isa.tile_rows)
-        stacked = g.batches * _ceil_div(g.rows, rows)
-        rounds = _ceil_div(stacked * fewest_across, workers)
+        rows = share(g.rows, down, isa.tile_rows)
+        stacked = g.batches * ceil_div(g.rows, rows)
+        rounds = ceil_div(stacked * fewest_across, workers)
         for turns in (rounds, rounds + 1):
-            columns = _share(g.columns, turns * workers // stacked, isa.tile_columns)
-            taken = _ceil_div(stacked * _ceil_div(g.columns, columns), workers)
+            columns = share(g.columns, turns * workers // stacked, isa.tile_columns)
+            taken = ceil_div(stacked * ceil_div(g.columns, columns), workers)
             candidates.append((taken * (rows * columns + _COST_OF_A_READ * (rows + columns)), rows, columns))
     return min(candidates)[1:]
 
@@ -73,5 +59,5 @@ def _skinny_columns(g: Geometry, route: Route, workers: int, isa: Isa) -> int:
         limit, multiple = _MAX_TASK_SIDE, skinny.dot_tile(g.rows, g.columns, isa)[1]
     else:  # it passes over its sums for every few rows of B, so they stay in the L1 cache
         limit, multiple = max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE
-    tasks = _share(_ceil_div(g.columns, limit), 1, _ceil_div(workers, g.batches))
-    return _share(g.columns, tasks, multiple)
+    tasks = share(ceil_div(g.columns, limit), 1, ceil_div(workers, g.batches))
+    return share(g.columns, tasks, multiple)

@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+from ...._internals.onednn import is_enabled as is_onednn_enabled
 from ...._internals.onednn import supports as onednn_supports
 from ..isa import cpu_features, is_arm
 from .arguments import Geometry, Order
@@ -27,6 +28,11 @@ def has_native_product(dtype: torch.dtype) -> bool:
         # On plain AVX-512, oneDNN accepts bfloat16 and emulates it, at a third of float32's speed.
         return is_arm() or "avx512bf16" in cpu_features()
     return not is_arm()
+
+
+def is_native(dtype: torch.dtype) -> bool:
+    """`has_native_product`, unless the user has switched oneDNN off."""
+    return is_onednn_enabled() and has_native_product(dtype)
 
 
 def a_order(g: Geometry) -> Order:

@@ -21,6 +21,31 @@ _FLOATS_PER_LINE = 16
 # Halves of the next block that one turn of the inner loop prefetches.
 _SLICE = 2 * HALVES_PER_LINE
 
+Tile = list[list[Variable]]
+
+
+def new_tile(rows: int, isa: Isa) -> Tile:
+    return [[Variable(constant(0.0, F32, isa.lanes)) for _ in range(isa.tile_vectors)] for _ in range(rows)]
+
+
+def multiply_step(tile: Tile, a: Pointer, a_row: int, b: Pointer, isa: Isa) -> None:
+    """Add a column of A, whose values are `a_row` apart, times a row of B."""
+    if isa.name == NEON.name:  # LLVM's Arm scheduler would load so early that sums spill
+        keep_loads_apart()
+    b_vectors = [(b + offset).load(isa.lanes) for offset in range(0, isa.tile_columns, isa.lanes)]
+    for row, totals in enumerate(tile):
+        a_value = a[row * a_row].splat(isa.lanes)
+        for total, b_vector in zip(totals, b_vectors, strict=True):
+            total.value = fma(a_value, b_vector, total.value)
+
+
+def store_tile(tile: Tile, sums: Pointer, stride: Value, accumulate: Value, isa: Isa) -> None:
+    for adding in either(accumulate):
+        for row, totals in enumerate(tile):
+            for vector, total in enumerate(totals):
+                slot = sums + (stride * row + vector * isa.lanes)
+                slot.store(total.value + slot.load(isa.lanes) if adding else total.value)
+
 
 @subroutine
 def multiply_tiles(
@@ -46,21 +71,11 @@ def multiply_tiles(
     """
     whole = depth & -RUN
     a_row, a_step = (RUN, 1) if a_order is Order.ALONG_DEPTH else (1, isa.tile_rows)
-    vectors = range(0, isa.tile_columns, isa.lanes)
     slices = (upcoming_length + (_SLICE - 1)) // _SLICE
-
-    def step(tile: list[list[Variable]], a: Pointer, b: Pointer) -> None:
-        if isa.name == NEON.name:  # LLVM's Arm scheduler would load so early that sums spill
-            keep_loads_apart()
-        b_vectors = [(b + offset).load(isa.lanes) for offset in vectors]
-        for row, totals in enumerate(tile):
-            a_value = a[row * a_row].splat(isa.lanes)
-            for total, b_vector in zip(totals, b_vectors, strict=True):
-                total.value = fma(a_value, b_vector, total.value)
 
     for column in loop(0, columns, isa.tile_columns):
         b_panel = b_panels + column * padded(depth)
-        tile = [[Variable(constant(0.0, F32, isa.lanes)) for _ in vectors] for _ in range(rows)]
+        tile = new_tile(rows, isa)
         for row in range(rows):
             for offset in range(0, isa.tile_columns, _FLOATS_PER_LINE):
                 (sums + (column + row * isa.block_columns + offset)).prefetch()
@@ -74,12 +89,8 @@ def multiply_tiles(
             for offset in range(0, _SLICE, HALVES_PER_LINE):
                 (fetched + (turn * stride + offset)).prefetch(level=2)
             for i in range(RUN):
-                step(tile, a + i * a_step, b + i * isa.tile_columns)
+                multiply_step(tile, a + i * a_step, a_row, b + i * isa.tile_columns, isa)
         for k in loop(whole, depth):
             a = a_panel + (whole * isa.tile_rows + (k - whole) * a_step)
-            step(tile, a, b_panel + k * isa.tile_columns)
-        for adding in either(accumulate):
-            for row, totals in enumerate(tile):
-                for offset, total in zip(vectors, totals, strict=True):
-                    slot = sums + (column + row * isa.block_columns + offset)
-                    slot.store(total.value + slot.load(isa.lanes) if adding else total.value)
+            multiply_step(tile, a, a_row, b_panel + k * isa.tile_columns, isa)
+        store_tile(tile, sums + column, constant(isa.block_columns), accumulate, isa)

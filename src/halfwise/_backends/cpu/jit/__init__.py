@@ -5,7 +5,7 @@ a `Value`, `loop` and `when` happen in the machine code. Python's own `for`, `if
 is generated, which is how one definition unrolls to any register tile and vector width.
 """
 
-from .control import Record, Variable, either, loop, repeat_while, subroutine, switch, when
+from .control import Record, Variable, either, loop, repeat_while, subroutine, switch, vectors, when
 from .convert import load_floats, narrow, store_floats, widen
 from .kernel import Kernel, Schedule, kernel
 from .memory import CACHE_LINE, Pointer, fence, keep_loads_apart, stack_array
@@ -16,6 +16,8 @@ from .values import (
     I16,
     I32,
     I64,
+    NO,
+    YES,
     Value,
     constant,
     fma,
@@ -36,6 +38,8 @@ __all__ = [
     "I16",
     "I32",
     "I64",
+    "NO",
+    "YES",
     "Kernel",
     "Pointer",
     "Record",
@@ -63,6 +67,7 @@ __all__ = [
     "subroutine",
     "switch",
     "vector_of",
+    "vectors",
     "when",
     "widen",
 ]

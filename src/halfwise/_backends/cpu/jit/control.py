@@ -53,6 +53,17 @@ def loop(start: Number, stop: Number, step: Number = 1) -> Iterator[Value]:
         index.value = current + step
 
 
+def vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
+    """`for i, present in vectors(...)` emits its body twice: as a loop over whole vectors, where `present`
+    is None, and for a last, partial one, where it is the number of elements.
+    """
+    whole = count & -lanes
+    for index in loop(0, whole, lanes):
+        yield index, None
+    with when(whole < count):
+        yield whole, count - whole
+
+
 def when(condition: Value) -> AbstractContextManager[Any]:
     """`with when(...)` emits its body as an if statement."""
     return builder().if_then(condition.llvm)

@@ -13,8 +13,10 @@ import torch
 
 _LIBRARIES = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
 
-
 _OMP_PAUSE_SOFT = 1
+
+# Bytes of scratch for each thread. Work that needs more is long enough to pay for fresh pages.
+_MOST_KEPT = 8 << 20
 
 
 @functools.cache
@@ -60,5 +62,7 @@ def scratch(size: int) -> tuple[object, int, int]:
     held = _scratch.held
     if held[2] < size:
         storage = torch.UntypedStorage(size, device="cpu")
-        held = _scratch.held = (storage, storage.data_ptr(), size)
+        held = (storage, storage.data_ptr(), size)
+        if size <= _MOST_KEPT * torch.get_num_threads():
+            _scratch.held = held
     return held

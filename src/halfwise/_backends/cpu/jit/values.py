@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -156,16 +156,21 @@ class Value:
             name = "sitofp" if not self.is_float else "fpext" if grows else "fptrunc"
         return Value(getattr(builder(), name)(self.llvm, type_of(element, self.lanes)))
 
-    def sum(self) -> Value:
-        """The sum of the lanes, as a balanced tree."""
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """The lanes combined as a balanced tree."""
         total = self
         while total.lanes and total.lanes > 1:
             half = total.lanes // 2
-            total = total.part(0, half) + total.part(half, half)
+            total = combine(total.part(0, half), total.part(half, half))
         return total[0]
+
+    def sum(self) -> Value:
+        return self.reduce(Value.__add__)
 
 
 Number = Value | int | float
+
+YES, NO = Value(I1(1)), Value(I1(0))
 
 
 def constant(number: float, element: ir.Type = I64, lanes: int | None = None) -> Value:

@@ -1,0 +1,118 @@
+"""What the attention kernels are told. Tensors are [batch, head, row, ...], and strides count elements."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..jit import F32, I8, I16, Pointer, Record, Value
+
+
+class Inputs(NamedTuple):
+    query: int
+    key: int
+    value: int
+    mask: int
+    kept: int  # dropout's choice, a byte for each score, contiguous
+    out: int
+    scale: float
+    kept_scale: float
+
+
+class Geometry(NamedTuple):
+    """Each tensor but the mask is contiguous in its last dimension."""
+
+    heads: int
+    group: int  # query heads to each head of keys
+    queries: int
+    keys: int
+    width: int
+    causal: int
+    query_batch: int
+    query_head: int
+    query_row: int
+    key_batch: int
+    key_head: int
+    key_row: int
+    value_batch: int
+    value_head: int
+    value_row: int
+    out_batch: int
+    out_head: int
+    out_row: int
+    mask_batch: int
+    mask_head: int
+    mask_row: int
+    mask_column: int
+
+
+class Statistics(NamedTuple):
+    """Of each query's scores, as a contiguous float32 [batch, head, query]."""
+
+    peaks: int  # the largest
+    totals: int  # the sum of their exponentials, with the peak subtracted
+
+
+class Variant(NamedTuple):
+    dtype: torch.dtype
+    mask_dtype: torch.dtype | None
+    mask_is_strided: bool
+    has_dropout: bool
+
+
+class Attention(NamedTuple):
+    """A checked call. The mask is expanded to the shape of the scores, which `kept` has too."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: torch.Tensor | None
+    causal: bool
+    scale: float
+    kept: torch.Tensor | None = None
+    kept_scale: float = 1.0
+
+    def variant(self) -> Variant:
+        mask = self.mask
+        strided = mask is not None and mask.stride(3) != 1 and mask.shape[3] > 1
+        return Variant(self.query.dtype, None if mask is None else mask.dtype, strided, self.kept is not None)
+
+    def inputs(self, out: torch.Tensor) -> Inputs:
+        mask, kept = (0 if x is None else x.data_ptr() for x in (self.mask, self.kept))
+        query, key, value = self.query.data_ptr(), self.key.data_ptr(), self.value.data_ptr()
+        return Inputs(query, key, value, mask, kept, out.data_ptr(), self.scale, self.kept_scale)
+
+    def geometry(self, out: torch.Tensor) -> Geometry:
+        (_, heads, queries, width), (_, key_heads, keys, _) = self.query.shape, self.key.shape
+        strides = row_strides(self.query, self.key, self.value, out)
+        strides += (0, 0, 0, 0) if self.mask is None else self.mask.stride()
+        return Geometry(heads, heads // key_heads, queries, keys, width, self.causal, *strides)
+
+
+def row_strides(*tensors: torch.Tensor) -> list[int]:
+    return [stride for tensor in tensors for stride in tensor.stride()[:3]]
+
+
+class Head(NamedTuple):
+    """One query head of one item, in generated code."""
+
+    job: Record
+    batch: Value
+    number: Value
+
+    def row(self, name: str, row: Value, element: Any = I16) -> Pointer:
+        """Of a tensor whose address and three strides are among the kernel's arguments."""
+        head = self.number // self.job.group if name.endswith(("key", "value")) else self.number
+        by_batch, by_head, by_row = (getattr(self.job, f"{name}_{dim}") for dim in ("batch", "head", "row"))
+        return Pointer(getattr(self.job, name), element) + (
+            self.batch * by_batch + head * by_head + row * by_row
+        )
+
+    def flat_row(self, query: Value) -> Value:
+        return (self.batch * self.job.heads + self.number) * self.job.queries + query
+
+    def mask(self, query: Value, key: Value, variant: Variant) -> Pointer:
+        element = F32 if variant.mask_dtype is torch.float32 else I16
+        return self.row("mask", query, element) + key * self.job.mask_column
+
+    def kept(self, query: Value, key: Value) -> Pointer:
+        return Pointer(self.job.kept, I8) + (self.flat_row(query) * self.job.keys + key)

@@ -1,0 +1,80 @@
+"""Running the attention kernels on checked tensors, into results that are laid out as PyTorch's are."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...._internals.attention import BACKWARD
+from .. import isa as isas
+from ..isa import Isa
+from . import few_queries, gradients, many_queries
+from .arguments import Attention, Geometry, Variant, row_strides
+
+
+def forward(call: Attention, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`out`, which is a new tensor of the query's shape, and the log-sum-exp of each query's scores."""
+    query = call.query
+    batch, heads, queries, _ = query.shape
+    peaks, totals = query.new_empty(2, batch, heads, queries, dtype=torch.float32)
+    target = _with_contiguous_rows(out)
+    launch = _plan(batch, call.geometry(target), call.variant(), isas.current(), torch.get_num_threads())
+    launch(*call.inputs(target), peaks.data_ptr(), totals.data_ptr())
+    if target is not out:
+        out.copy_(target)
+    logsumexp = query.new_empty(batch, queries, heads, dtype=torch.float32).transpose(1, 2)
+    return out, torch.add(totals.log_(), peaks, out=logsumexp)
+
+
+@functools.lru_cache(maxsize=64)  # generation has a new length at each step, which all its layers share
+def _plan(batch: int, g: Geometry, variant: Variant, isa: Isa, threads: int) -> Callable[..., None]:
+    if few_queries.suits(g):
+        task_heads, schedule = few_queries.cut(batch, g, threads, isa)
+        return few_queries.attend(isa, variant, task_heads, g.queries).bind(schedule, g)
+    partition, schedule = many_queries.cut(batch, g, threads, isa)
+    return many_queries.attend_by_blocks(isa, variant).bind(schedule, (*g, *partition))
+
+
+def backward(
+    call: Attention, grad: torch.Tensor, out: torch.Tensor, logsumexp: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """The gradients of the query, key and value."""
+    query, key, isa = call.query, call.key, isas.current()
+    layouts = _gradient_layouts(*((x.dtype, x.shape, x.stride()) for x in (grad, *call[:3], out, logsumexp)))
+    results = [query.new_empty_strided(shape, strides) for shape, strides in layouts]
+    targets = [_with_contiguous_rows(result) for result in results]
+    grad, out = _with_contiguous_rows(grad), _with_contiguous_rows(out)
+    g = call.geometry(out)
+    partition, schedule = gradients.cut(len(query), g, torch.get_num_threads(), isa)
+    by_head = None
+    if partition.task_heads != g.group:
+        by_head = query.new_empty(2, *key.shape[:2], g.group, g.keys, g.width, dtype=torch.float32)
+    tensors = (grad, logsumexp, *targets)
+    arguments = (  # the fields of `Gradients`
+        *(x.data_ptr() for x in tensors),
+        *((0, 0) if by_head is None else (by_head.data_ptr(), by_head.numel() // 2)),
+        *row_strides(*tensors),
+    )
+    gradients.differentiate(isa, call.variant()).launch(
+        schedule, (*call.inputs(out), *arguments, *g, *partition)
+    )
+    if by_head is not None:
+        targets[1:] = functools.reduce(torch.Tensor.add_, by_head.unbind(3))
+    return tuple(
+        result if result is target else result.copy_(target)
+        for result, target in zip(results, targets, strict=True)
+    )
+
+
+def _with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(3) == 1 else tensor.contiguous()
+
+
+@functools.lru_cache(maxsize=256)
+def _gradient_layouts(*inputs: Any) -> list[Any]:
+    """As the meta kernel has them, since compiled code relies on those strides."""
+    metas = [
+        torch.empty_strided(shape, strides, dtype=dtype, device="meta") for dtype, shape, strides in inputs
+    ]
+    return [(x.shape, x.stride()) for x in BACKWARD(*metas, 0.0, False)]
