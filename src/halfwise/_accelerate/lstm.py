@@ -1,0 +1,172 @@
+"""`nn.LSTM` under `enable()`, in half and under CPU autocast.
+
+Stock PyTorch runs a half LSTM as a dozen operators a step, and adds up each weight's gradient in half. Under
+autocast it hands half tensors to oneDNN, which raises unless the CPU has instructions for them.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._backends import products
+from .._backends.cpu import lstm
+from .._backends.cpu.gemm import is_native
+from .._backends.cpu.storage import check_storages
+from .._formats import HALF_DTYPES
+from .._internals.dispatch import OpOverload
+from . import fused
+from .overrides import take_over
+from .special import take_over_derivative
+
+Tensor = torch.Tensor
+
+
+class _Direction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sizes: list[int], reverse: bool, keep: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, hidden, cell, *parameters = inputs
+        output, hidden, cell, kept = lstm.forward(x, hidden, cell, parameters, sizes, reverse, keep)
+        ctx.save_for_backward(*(kept or ()), *inputs)
+        ctx.steps = sizes, reverse
+        return output, hidden, cell
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        kept, inputs = lstm.Kept(*saved[:3]), saved[3:]
+        with torch.autocast("cpu", enabled=False):
+            if not fused.can_fuse_backward(*grads, *saved):
+                return (
+                    None,
+                    None,
+                    None,
+                    *fused.gradients_of(functools.partial(_unfused, *ctx.steps), inputs, grads),
+                )
+            check_storages(*grads, *saved)
+            x, _, _, *parameters = inputs
+            gates, hidden, cell = lstm.backward(grads, kept, parameters, *ctx.steps)
+            factors = {0: (gates, parameters[0]), 3: (gates.t(), x), 4: (gates.t(), kept.hidden_before)}
+            results = {i: products.matmul(*pair) for i, pair in factors.items() if needed[i]} | {
+                1: hidden,
+                2: cell,
+            }
+            if any(needed[5:]):
+                results[5] = results[6] = gates.sum(0)
+        return None, None, None, *(results.get(i) for i in range(len(inputs)))
+
+
+def _unfused(sizes: list[int], reverse: bool, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    x, hidden, cell, *parameters = (each.float() for each in inputs)
+    outputs, order = [], -1 if reverse else 1
+    for rows in x.split(sizes)[::order]:
+        count = len(rows)
+        new_hidden, new_cell = torch.lstm_cell(rows, (hidden[:count], cell[:count]), *parameters)
+        hidden, cell = torch.cat([new_hidden, hidden[count:]]), torch.cat([new_cell, cell[count:]])
+        outputs.append(new_hidden)
+    dtype = inputs[0].dtype
+    return torch.cat(outputs[::order]).to(dtype), hidden.to(dtype), cell.to(dtype)
+
+
+def _layers(
+    x: Tensor,
+    sizes: list[int],
+    state: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    count, directions = 4 if has_biases else 2, 1 + bidirectional
+    last = []
+    for layer in range(layers):
+        if layer and dropout and train:
+            x = torch.dropout(x, dropout, True)
+        outputs = []
+        for i in range(layer * directions, (layer + 1) * directions):
+            inputs = (x, state[0][i], state[1][i], *parameters[i * count : (i + 1) * count])
+            keep = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+            output, *final = _Direction.apply(sizes, i % directions == 1, keep, *inputs)
+            outputs.append(output)
+            last.append(final)
+        x = torch.cat(outputs, 1) if bidirectional else outputs[0]
+    return x, torch.stack([hidden for hidden, _ in last]), torch.stack([cell for _, cell in last])
+
+
+def _suits(
+    x: Tensor,
+    batch: int,
+    state: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> bool:
+    """Whether the call is half, valid, not empty, and has no projections."""
+    tensors, directions = (x, *state, *parameters), 1 + bidirectional
+    if x.dtype not in HALF_DTYPES or not fused.can_fuse(*tensors) or not 0 <= dropout <= 1:
+        return False
+    if (
+        len(state) != 2
+        or state[0].dim() != 3
+        or any(t.dtype is not x.dtype or not t.numel() for t in tensors)
+    ):
+        return False
+    width = state[0].shape[2]
+    shapes: list[tuple[int, ...]] = [(layers * directions, batch, width)] * 2
+    for layer in range(layers):
+        weights = [(4 * width, directions * width if layer else x.shape[-1]), (4 * width, width)]
+        shapes += [*weights, *[(4 * width,)] * (2 * has_biases)] * directions
+    if [t.shape for t in tensors[1:]] != shapes:
+        return False
+    check_storages(*tensors)
+    return True
+
+
+def _padded(x: Tensor, state: Sequence[Tensor], *arguments: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+    *settings, batch_first = arguments
+    # With native bfloat16, oneDNN has a fused kernel of its own.
+    if x.dim() != 3 or (x.dtype is torch.bfloat16 and is_native(x.dtype)):
+        return None
+    steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
+    if not _suits(x, batch, state, *settings):
+        return None
+    rows = (x.transpose(0, 1) if batch_first else x).flatten(0, 1)
+    output, hidden, cell = _layers(rows, [batch] * steps, state, *settings)
+    output = output.view(steps, batch, -1)
+    return output.transpose(0, 1) if batch_first else output, hidden, cell
+
+
+def _packed(x: Tensor, batch_sizes: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor] | None:
+    if x.dim() != 2 or x.dtype not in HALF_DTYPES or not fused.can_fuse(batch_sizes):
+        return None
+    sizes = batch_sizes.tolist() if (batch_sizes.dim(), batch_sizes.dtype) == (1, torch.int64) else []
+    if not sizes or sum(sizes) != len(x) or any(a < b for a, b in itertools.pairwise([*sizes, 1])):
+        return None
+    return _layers(x, sizes, *arguments) if _suits(x, sizes[0], *arguments) else None
+
+
+def _serve(op: OpOverload, *arguments: Any) -> Any:
+    if not torch.is_autocast_enabled("cpu"):
+        return (_padded if op is torch.ops.aten.lstm.input else _packed)(*arguments)
+    dtype = torch.get_autocast_dtype("cpu")
+
+    def cast(argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [cast(each) for each in argument]
+        eligible = isinstance(argument, Tensor) and argument.dtype in (torch.float32, *HALF_DTYPES)
+        return argument.to(dtype) if eligible else argument
+
+    with torch.autocast("cpu", enabled=False):
+        return op(*map(cast, arguments))
+
+
+for _op in (torch.ops.aten.lstm.input, torch.ops.aten.lstm.data):
+    take_over_derivative(_op, functools.partial(_serve, _op))
+    take_over(_op, functools.partial(_serve, _op))  # inference mode passes autograd by

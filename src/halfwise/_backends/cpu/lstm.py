@@ -1,0 +1,228 @@
+"""One direction of one LSTM layer: a product and one fused pass over the gates for each step of time.
+
+The sequence is packed, as rows: `sizes[t]` of them for step t, which belong to the first `sizes[t]` items.
+The cell state and its gradient stay in float32 from the first step to the last.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..._internals import onednn
+from ..._sizes import ceil_div
+from .. import products
+from . import isa as isas
+from .activations import activate, times_slope
+from .gemm import Form, plan_product
+from .isa import Isa
+from .jit import (
+    F32,
+    I16,
+    Pointer,
+    Record,
+    Schedule,
+    Value,
+    fma,
+    kernel,
+    load_floats,
+    loop,
+    minimum,
+    store_floats,
+    vectors,
+    when,
+)
+from .jit.kernel import Definition
+
+# About 3 µs of work, which repays waking a thread.
+_TASK_CELLS = 2048
+# Of the input, forget, candidate and output gates, in PyTorch's order.
+_GATES = ("sigmoid", "sigmoid", "tanh", "sigmoid")
+
+
+class Kept(NamedTuple):
+    """For backward, a row for each row of the sequence."""
+
+    gates: torch.Tensor  # before their activations, and without the hidden bias
+    hidden_before: torch.Tensor
+    cell_before: torch.Tensor
+
+
+class _Step(NamedTuple):
+    """Addresses, each of one step's contiguous rows. Going backward, the first three hold gradients."""
+
+    hidden: int
+    cell: int
+    output: int
+    gates: int
+    cell_before: int  # 0 where nothing is kept
+    extra: int  # forward: the hidden state to keep; backward: the gates' gradient
+    bias: int
+
+
+class _Size(NamedTuple):
+    rows: int
+    task_rows: int
+    width: int
+
+
+class _Cells(NamedTuple):
+    """A vector of cells, in generated code."""
+
+    at: Value
+    present: Value | None
+    gates_at: list[Value]
+    gates: list[Value]
+
+
+def _cells(job: Record, task: Value, dtype: torch.dtype, isa: Isa) -> Iterator[_Cells]:
+    def floats(start: Value, at: Value, present: Value | None) -> Value:
+        return load_floats(Pointer(start, I16) + at, dtype, isa, present)
+
+    for row in loop(task * job.task_rows, minimum((task + 1) * job.task_rows, job.rows)):
+        for column, present in vectors(job.width, isa.lanes):
+            columns = [job.width * gate + column for gate in range(4)]
+            places = [row * job.width * 4 + each for each in columns]
+            gates = [
+                activate(name, floats(job.gates, place, present) + floats(job.bias, each, present))
+                for name, place, each in zip(_GATES, places, columns, strict=True)
+            ]
+            yield _Cells(row * job.width + column, present, places, gates)
+
+
+@kernel(_Step, _Size)
+def step_forward(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+    for at, present, _, (admit, keep, candidate, emit) in _cells(job, task, dtype, isa):
+        hidden, cell = Pointer(job.hidden, I16) + at, Pointer(job.cell, F32) + at
+        before = cell.load(isa.lanes, present)
+        with when(job.cell_before != 0):
+            (Pointer(job.cell_before, F32) + at).store(before, present)
+            (Pointer(job.extra, I16) + at).store(hidden.load(isa.lanes, present), present)
+        after = fma(keep, before, admit * candidate)
+        cell.store(after, present)
+        emitted = emit * activate("tanh", after)
+        for target in (hidden, Pointer(job.output, I16) + at):
+            store_floats(target, emitted, dtype, isa, present)
+
+
+@kernel(_Step, _Size)
+def step_backward(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+    for at, present, places, (admit, keep, candidate, emit) in _cells(job, task, dtype, isa):
+        later, own = (
+            load_floats(Pointer(x, I16) + at, dtype, isa, present) for x in (job.hidden, job.output)
+        )
+        before, cell = (
+            (Pointer(job.cell_before, F32) + at).load(isa.lanes, present),
+            Pointer(job.cell, F32) + at,
+        )
+        squashed = activate("tanh", fma(keep, before, admit * candidate))
+        grad_hidden = later + own
+        grad_cell = fma(times_slope("tanh", grad_hidden, squashed), emit, cell.load(isa.lanes, present))
+        cell.store(grad_cell * keep, present)
+        grads = (grad_cell * candidate, grad_cell * before, grad_cell * admit, grad_hidden * squashed)
+        for name, place, grad, gate in zip(
+            _GATES, places, grads, (admit, keep, candidate, emit), strict=True
+        ):
+            store_floats(Pointer(job.extra, I16) + place, times_slope(name, grad, gate), dtype, isa, present)
+
+
+def forward(
+    x: torch.Tensor,
+    hidden: torch.Tensor,
+    cell: torch.Tensor,
+    parameters: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    reverse: bool,
+    keep: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Kept | None]:
+    """The output, the last hidden and cell states, and what backward needs. Everything has been checked."""
+    input_weight, hidden_weight, *biases = parameters
+    gates = products.linear(x, input_weight, *biases[:1]).contiguous()
+    hidden, cell, bias = _own(hidden, x.dtype), _own(cell, torch.float32), _hidden_bias(parameters)
+    shape = (len(x), hidden.shape[1])
+    output = x.new_empty(shape)
+    kept = Kept(gates, x.new_empty(shape), cell.new_empty(shape)) if keep else None
+    output_at, gates_at = _rows_of(output), _rows_of(gates)
+    before_at = (_rows_of(kept.cell_before), _rows_of(kept.hidden_before)) if kept else (lambda row: 0,) * 2
+    multiplier = functools.cache(
+        lambda rows: _multiplier(hidden, hidden_weight.t(), gates, rows, adding=True)
+    )
+    for first, rows in _steps(sizes, reverse):
+        multiplier(rows)(0, first)
+        state = (hidden.data_ptr(), cell.data_ptr(), output_at(first), gates_at(first))
+        _pass(step_forward, rows, hidden)(*state, before_at[0](first), before_at[1](first), bias.data_ptr())
+    return output, hidden, cell.to(x.dtype), kept
+
+
+def backward(
+    grads: Sequence[torch.Tensor],
+    kept: Kept,
+    parameters: Sequence[torch.Tensor],
+    sizes: Sequence[int],
+    reverse: bool,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """From the gradients of `forward`'s three results, those of the gates and of the first two states."""
+    dtype, bias = kept.gates.dtype, _hidden_bias(parameters)
+    grad_output, hidden, cell = grads[0].contiguous(), _own(grads[1], dtype), _own(grads[2], torch.float32)
+    # A hook on saved tensors may give them back in another layout.
+    by_row = (
+        grad_output,
+        kept.gates.contiguous(),
+        kept.cell_before.contiguous(),
+        kept.gates.new_empty(kept.gates.shape),
+    )
+    grad_gates, rows_at = by_row[-1], [_rows_of(each) for each in by_row]
+    multiplier = functools.cache(
+        lambda rows: _multiplier(grad_gates, parameters[1], hidden, rows, adding=False)
+    )
+    for first, rows in _steps(sizes, not reverse):
+        addresses = (hidden.data_ptr(), cell.data_ptr(), *[at(first) for at in rows_at], bias.data_ptr())
+        _pass(step_backward, rows, hidden)(*addresses)
+        multiplier(rows)(first, 0)
+    return grad_gates, hidden, cell.to(dtype)
+
+
+def _own(state: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return state.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _hidden_bias(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    return parameters[3].contiguous() if parameters[2:] else parameters[0].new_zeros(len(parameters[0]))
+
+
+def _steps(sizes: Sequence[int], reverse: bool) -> list[tuple[int, int]]:
+    """The first row and the number of rows of each."""
+    return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))[:: -1 if reverse else 1]
+
+
+def _rows_of(matrix: torch.Tensor) -> Callable[[int], int]:
+    start, row_bytes = matrix.data_ptr(), matrix.shape[1] * matrix.element_size()
+    return lambda row: start + row * row_bytes
+
+
+def _multiplier(
+    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, rows: int, adding: bool
+) -> Callable[[int, int], object]:
+    """`rows` rows of `a` times `b`, into as many of `out`, as a function of the first row of each."""
+    first, second, result = ((x.dtype, x.shape, x.stride()) for x in (a[:rows], b, out[:rows]))
+    settings = ("none", isas.current(), torch.get_num_threads(), onednn.is_enabled())
+    plan = plan_product(Form.MM, first, second, result if adding else None, result, *settings)
+    if plan is None:
+        return lambda i, j: out[j : j + rows].addmm_(a[i : i + rows], b, beta=int(adding))
+    a_at, b_at, out_at = _rows_of(a), b.data_ptr(), _rows_of(out)
+    return lambda i, j: plan.run(a_at(i), b_at, out_at(j), out_at(j) if adding else 0)
+
+
+def _pass(step: Definition, rows: int, hidden: torch.Tensor) -> Callable[..., None]:
+    return _bound(step, rows, hidden.shape[1], hidden.dtype, isas.current(), torch.get_num_threads())
+
+
+@functools.lru_cache(maxsize=256)
+def _bound(
+    step: Definition, rows: int, width: int, dtype: torch.dtype, isa: Isa, threads: int
+) -> Callable[..., None]:
+    task_rows = ceil_div(_TASK_CELLS, width)
+    tasks = ceil_div(rows, task_rows)
+    return step(isa, dtype).bind(Schedule(tasks, min(tasks, threads)), _Size(rows, task_rows, width))

@@ -1,0 +1,155 @@
+"""`nn.LSTM` under `enable()`."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import halfwise as hw
+from halfwise._backends.cpu import lstm
+from tests.guarded import guarded
+
+pytestmark = pytest.mark.usefixtures("own_kernels")
+
+OPTIONS = {
+    "two layers": {"num_layers": 2},
+    "both ways, batch first": {"num_layers": 2, "bidirectional": True, "batch_first": True},
+    "no bias": {"bias": False},
+    "dropout": {"num_layers": 3, "dropout": 0.25},
+}
+
+
+def both_passes(model, x, state, lengths=None):
+    """Outputs, then gradients. The seed gives each dtype the same dropout and upstream gradients."""
+    dtype = model.weight_ih_l0.dtype
+    leaves = [each.detach().to(dtype).requires_grad_() for each in (x, *state)]
+    given = leaves[0]
+    if lengths:
+        given = pack_padded_sequence(given, lengths, model.batch_first, enforce_sorted=False)
+    torch.manual_seed(1)
+    output, last = model(given, tuple(leaves[1:]))
+    outputs = [output.data if lengths else output, *last]
+    upstream = [torch.randn(each.shape).bfloat16().to(each.dtype) for each in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, [*leaves, *model.parameters()], upstream)]
+
+
+def made(dtype, width=19, steps=7, batch=5, **options):
+    model = torch.nn.LSTM(11, width, **options).to(dtype)
+    x = torch.randn(steps, batch, 11).to(dtype)
+    state = torch.randn(2, model.num_layers * (1 + model.bidirectional), batch, width).to(dtype)
+    return model, x.transpose(0, 1) if model.batch_first else x, state
+
+
+def errors(results, exact):
+    return torch.stack([(a.double() - b).norm() / b.norm() for a, b in zip(results, exact, strict=True)])
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("lengths", [None, [3, 7, 1, 7, 4]], ids=["padded", "packed"])
+def test_against_float64_and_stock(dtype, options, lengths):
+    model, *inputs = made(dtype, **OPTIONS[options])
+    exact = both_passes(copy.deepcopy(model).double(), *inputs, lengths)
+    stock = both_passes(model, *inputs, lengths)
+    with hw.enable():
+        ours = both_passes(model, *inputs, lengths)
+    assert [(x.dtype, x.shape) for x in ours] == [(x.dtype, x.shape) for x in stock]
+    assert ours[0].stride() == stock[0].stride()
+    assert errors(ours, exact).mean() < errors(stock, exact).mean()
+    assert errors(ours, exact).max() < errors(stock, exact).max()
+
+
+@pytest.mark.parametrize("width", [1, 16, 37])
+def test_every_vector_width_keeps_to_its_memory(isa, width, monkeypatch):
+    own = lstm._own
+    monkeypatch.setattr(lstm, "_own", lambda *given: guarded(own(*given), "end"))
+    model, *inputs = made(torch.float16, width, batch=70)
+    model.bias_hh_l0.data = guarded(model.bias_hh_l0.data, "end")
+    exact = both_passes(copy.deepcopy(model).double(), *inputs)
+    with hw.enable():
+        # A gradient has passed about four roundings, each of half an eps at most.
+        assert errors(both_passes(model, *inputs), exact).max() < 2 * torch.finfo(torch.float16).eps
+
+
+def test_sums_over_time_do_not_stall():
+    model, x = torch.nn.LSTM(4, 8), torch.ones(1500, 1, 4)
+    gradients = []
+    for each in (copy.deepcopy(model).bfloat16().double(), model.bfloat16()):
+        with hw.enable():
+            each(x.to(each.weight_ih_l0.dtype))[0].sum().backward()
+        gradients.append([parameter.grad for parameter in each.parameters()])
+    assert errors(gradients[1], gradients[0]).max() < 2 * torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize("options", [{}, {"proj_size": 5}])
+def test_under_autocast(dtype, onednn, options, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    model, x = torch.nn.LSTM(11, 19, 2, **options), torch.randn(7, 5, 11)
+    wide = copy.deepcopy(model).double()
+    exact = wide(x.double())[0]
+    exact.sum().backward()
+    with hw.enable(), torch.autocast("cpu", dtype):
+        output = model(x)[0]
+        output.sum().backward()
+        with torch.inference_mode():
+            inferred = model(x)[0]
+    assert output.dtype == inferred.dtype == dtype
+    ours, theirs = ([parameter.grad for parameter in each.parameters()] for each in (model, wide))
+    assert {gradient.dtype for gradient in ours} == {torch.float32}
+    assert errors([output, inferred, *ours], [exact, exact, *theirs]).max() < 3 * torch.finfo(dtype).eps
+
+
+def test_second_derivatives_and_batched_gradients():
+    model, x, _ = made(torch.float16, bidirectional=True)
+
+    def derivatives(model, x):
+        output = model(x.requires_grad_())[0]
+        upstream = torch.linspace(-1, 1, 2 * output.numel()).view(2, *output.shape).half().to(x.dtype)
+        [batched] = torch.autograd.grad(output, x, upstream, is_grads_batched=True, retain_graph=True)
+        [slope] = torch.autograd.grad(output, x, upstream[0], create_graph=True)
+        transformed = torch.func.grad(lambda x: model(x)[0].sum())(x)
+        return batched, transformed, *torch.autograd.grad(slope.square().sum(), [x, model.weight_hh_l0])
+
+    exact = derivatives(copy.deepcopy(model).double(), x.double())
+    with hw.enable():
+        assert errors(derivatives(model, x), exact).max() < 3 * torch.finfo(torch.float16).eps
+
+
+def test_backward_does_not_need_the_switch_and_inputs_stay_as_they_were():
+    model, x, state = made(torch.bfloat16)
+    before = state.clone()
+    with hw.enable():
+        output = model(x, tuple(state))[0]
+        [inside] = torch.autograd.grad(output.sum(), model.weight_hh_l0, retain_graph=True)
+    assert torch.equal(torch.autograd.grad(output.mul_(2).sum(), model.weight_hh_l0)[0], 2 * inside)
+    assert torch.equal(state, before)
+
+
+def test_float32_is_untouched():
+    model, *inputs = made(torch.float32, num_layers=2)
+    stock = both_passes(model, *inputs)
+    with hw.enable():
+        assert all(map(torch.equal, both_passes(model, *inputs), stock))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x, state, weights: (x[..., :5], state, weights),
+        lambda x, state, weights: (x, [state[0], state[1][:, :2]], weights),
+        lambda x, state, weights: (x, state, weights[:3]),
+        lambda x, state, weights: (x, state, [weights[0].float(), *weights[1:]]),
+        lambda x, state, weights: (x[:0], state, weights),
+    ],
+)
+def test_errors_are_pytorchs(spoil):
+    model, x, state = made(torch.bfloat16)
+    arguments = spoil(x, list(state), list(model.parameters()))
+
+    def message():
+        with pytest.raises(RuntimeError) as raised:
+            torch.lstm(*arguments, True, 1, 0.0, False, False, False)
+        return str(raised.value)
+
+    assert hw.enable()(message)() == message()
