@@ -28,6 +28,9 @@ Detour = Callable[..., Any]
 
 active = False
 
+# Every server, from import on, whether or not its override is installed yet.
+servers: dict[OpOverload, Server] = {}
+
 _pending: list[Callable[[torch.library.Library], None]] = []
 _libraries: list[torch.library.Library] = []
 _lock = threading.RLock()
@@ -47,6 +50,7 @@ def at_first_enable(register: Callable[[torch.library.Library], None]) -> None:
 
 
 def take_over(op: OpOverload, serve: Server) -> None:
+    servers[op] = serve
     at_first_enable(lambda library: _override(op, library).set_server(serve))
 
 
