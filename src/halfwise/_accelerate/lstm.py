@@ -16,6 +16,7 @@ from .._backends.cpu import lstm
 from .._backends.cpu.gemm import is_native
 from .._backends.cpu.storage import check_storages
 from .._formats import HALF_DTYPES
+from .._internals import eager
 from .._internals.dispatch import OpOverload
 from . import fused
 from .overrides import take_over
@@ -47,7 +48,10 @@ class _Direction(torch.autograd.Function):
                 )
             check_storages(*grads, *saved)
             x, _, _, *parameters = inputs
-            gates, hidden, cell = lstm.backward(grads, kept, parameters, *ctx.steps)
+            sizes, reverse = ctx.steps
+            gates, hidden, cell = lstm.backward(
+                grads, kept, parameters, sizes, reverse, not eager.keeps_graph()
+            )
             factors = {0: (gates, parameters[0]), 3: (gates.t(), x), 4: (gates.t(), kept.hidden_before)}
             results = {i: products.matmul(*pair) for i, pair in factors.items() if needed[i]} | {
                 1: hidden,

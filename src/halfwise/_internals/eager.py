@@ -17,6 +17,11 @@ def is_plain_cpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and not torch._C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY_BITS
 
 
+def keeps_graph() -> bool:
+    """Inside a backward pass, its `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_watched() -> bool:
     """Whether anything needs to see this thread's work as operators."""
     return (

@@ -162,18 +162,19 @@ def backward(
     parameters: Sequence[torch.Tensor],
     sizes: Sequence[int],
     reverse: bool,
+    last_use: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """From the gradients of `forward`'s three results, those of the gates and of the first two states."""
+    """From the gradients of `forward`'s three results, those of the gates and of the first two states.
+
+    At their `last_use`, the gates are overwritten by their gradient.
+    """
     dtype, bias = kept.gates.dtype, _hidden_bias(parameters)
     grad_output, hidden, cell = grads[0].contiguous(), _own(grads[1], dtype), _own(grads[2], torch.float32)
     # A hook on saved tensors may give them back in another layout.
-    by_row = (
-        grad_output,
-        kept.gates.contiguous(),
-        kept.cell_before.contiguous(),
-        kept.gates.new_empty(kept.gates.shape),
-    )
-    grad_gates, rows_at = by_row[-1], [_rows_of(each) for each in by_row]
+    gates, cell_before = kept.gates.contiguous(), kept.cell_before.contiguous()
+    grad_gates = gates if last_use else torch.empty_like(gates)
+    torch.autograd.graph.increment_version(grad_gates)
+    rows_at = [_rows_of(each) for each in (grad_output, gates, cell_before, grad_gates)]
     multiplier = functools.cache(
         lambda rows: _multiplier(grad_gates, parameters[1], hidden, rows, adding=False)
     )
