@@ -1,0 +1,146 @@
+"""Whole models, unmodified, with inputs. Given a dtype, each workload makes a `Step`."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from examples import dlrm as example
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+VIT, RESNET, WHISPER = "google/vit-base-patch16-224", "microsoft/resnet-50", "openai/whisper-tiny"
+TEXT = "The keeper climbed the tower every evening, lit the lamp, and watched the boats come home. " * 160
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class Step(NamedTuple):
+    model: torch.nn.Module
+    run: Callable[[], torch.Tensor]  # returns the output, and leaves any gradients in the model
+
+
+def _seeded(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _tokens(name, *shape):
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    return tokens[0, : torch.Size(shape).numel()].view(shape)
+
+
+def _pictures(count):
+    """Smooth blobs with fine grain, which is nearer to a photograph than noise is."""
+    blobs = torch.nn.functional.interpolate(_seeded(count, 3, 14, 14), size=224, mode="bicubic")
+    return blobs + 0.1 * _seeded(count, 3, 224, 224)
+
+
+# Each of these gives a model in a dtype, and a function that calls it.
+
+
+def causal_model(dtype, name=SMOL, length=256):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    tokens = _tokens(name, 1, length)
+    return model, lambda: model(tokens).logits
+
+
+def minilm(dtype):
+    model = transformers.AutoModel.from_pretrained(MINILM, dtype=dtype, add_pooling_layer=False)
+    tokens = _tokens(MINILM, 16, 128)
+    mask = torch.arange(128) < torch.linspace(96, 128, 16)[:, None]
+    return model, lambda: model(tokens, attention_mask=mask).last_hidden_state
+
+
+def classifier(dtype, name, batch):
+    model = transformers.AutoModelForImageClassification.from_pretrained(name, dtype=dtype)
+    pictures = _pictures(batch).to(dtype)
+    return model, lambda: model(pictures).logits
+
+
+def whisper(dtype):
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=dtype)
+    sound = (0.1 * _seeded(16000 * 30)).numpy()
+    extract = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
+    features = extract(sound, sampling_rate=16000, return_tensors="pt").input_features.to(dtype)
+    tokens = _tokens(WHISPER, 1, 32)
+    return model, lambda: model(features, decoder_input_ids=tokens).logits
+
+
+def lstm(dtype, batch=32):
+    torch.manual_seed(0)
+    model = torch.nn.LSTM(256, 256, num_layers=2).to(dtype)
+    sequence = _seeded(100, batch, 256).to(dtype)
+    return model, lambda: model(sequence)[0]
+
+
+def dlrm(dtype):
+    torch.manual_seed(0)
+    model, (dense, ids, _) = example.DLRM().to(dtype), example.batch()
+    # As two logits, of which the first is 0, so that cross-entropy is the binary one.
+    return model, lambda: torch.nn.functional.pad(model(dense.to(dtype), ids)[:, None], (1, 0))
+
+
+# Each of these makes a step of such a model.
+
+
+def inference(load, dtype):
+    model, call = load(dtype)
+    return Step(model.eval(), torch.no_grad()(call))
+
+
+def compiled_inference(load, dtype):
+    model, call = load(dtype)
+    model.eval().compile()
+    return Step(model, torch.no_grad()(call))
+
+
+def _backward(model, output):
+    model.zero_grad()
+    targets = torch.arange(output[..., 0].numel()) % output.shape[-1]
+    torch.nn.functional.cross_entropy(output.flatten(0, -2).float(), targets).backward()
+
+
+def forward_and_backward(load, dtype):
+    model, call = load(dtype)
+
+    def run():
+        _backward(model, output := call())
+        return output.detach()
+
+    return Step(model, run)
+
+
+def training_step(load, dtype, autocast=False):
+    """With dropout and batch statistics. The rate is 0, so that every call does the same work."""
+    model, call = load(torch.float32 if autocast else dtype)
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.0)
+
+    def run():
+        torch.manual_seed(0)
+        with torch.autocast("cpu", dtype, enabled=autocast and dtype is not torch.float32):
+            output = call()
+        _backward(model, output)
+        optimizer.step()
+        return output.detach()
+
+    return Step(model, run)
+
+
+def generation(dtype, name, length):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    tokens = _tokens(name, 1, length)
+    settings = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
+    settings |= {
+        "attention_mask": torch.ones_like(tokens),
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    # Later logits follow from the tokens chosen, which may differ between dtypes.
+    return Step(model, lambda: model.generate(tokens, **settings).logits[0])
+
+
+vit = functools.partial(classifier, name=VIT, batch=1)
+resnet = functools.partial(classifier, name=RESNET, batch=4)
