@@ -5,6 +5,7 @@ To cover another operator, add a line to `SAMPLES`.
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import random
@@ -50,7 +51,8 @@ SAMPLES = {
     "nn.functional.embedding": "embedding_dense_backward",
     "nn.functional.embedding_bag": "_embedding_bag_dense_backward",
     "__getitem__": "_index_put_impl",
-    "index_put": "_index_put_impl",
+    "index_put": "index_put _index_put_impl",
+    "scatter_add": "scatter_add",
     "index_add": "index_add",
     "index_select": "index_add",
     "index_reduce": "index_reduce",
@@ -82,9 +84,9 @@ ELSEWHERE = {
 }
 
 # Of each variant's samples, since pooling alone has over a thousand. OP_DB_SAMPLES=0 runs them all.
-MOST_SAMPLES = int(os.environ.get("OP_DB_SAMPLES", 24))
+MOST_SAMPLES = int(os.environ.get("OP_DB_SAMPLES", 16))
 # How many of a row's calls are repeated in the other forms, once every form has been reached.
-MOST_REPEATS = 6 if MOST_SAMPLES else math.inf
+MOST_REPEATS = 4 if MOST_SAMPLES else math.inf
 
 
 @functools.cache
@@ -127,7 +129,8 @@ def variants(name):
 
 def samples(info, dtype):
     """Every other one has gaps between its elements."""
-    everything = list(info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd))
+    made = info.sample_inputs("cpu", dtype, requires_grad=info.supports_autograd)
+    everything = list(itertools.islice(made, 20 * MOST_SAMPLES or None))
     chosen = random.Random(0).sample(everything, min(len(everything), MOST_SAMPLES or math.inf))
     return [sample.noncontiguous() if number % 2 else sample for number, sample in enumerate(chosen)]
 

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.profiler import profile
 
 import halfwise as hw
@@ -290,6 +292,14 @@ def test_an_invalid_call_gets_pytorchs_error(dtype, case):
     assert torch.equal(our_target, stock_target)
 
 
+def test_a_bag_index_changed_since_the_forward_pass_is_an_error(dtype):
+    table, bags = torch.zeros(3, 4, dtype=dtype, requires_grad=True), torch.zeros(2, 2, dtype=torch.long)
+    pooled = F.embedding_bag(bags, table)
+    bags.data[1, 1] = 3
+    with hw.enable(), pytest.raises(IndexError, match="outside the table's 3 rows"):
+        pooled.sum().backward()
+
+
 def test_a_freed_storage_is_an_error(dtype):
     x, index, source = torch.zeros(3, 4, dtype=dtype), torch.arange(6) % 3, torch.ones(6, 4, dtype=dtype)
     source.untyped_storage().resize_(0)
@@ -324,3 +334,27 @@ def test_compiled_code_is_served():
         pooled.backward(source)
     assert added[0].eq(ROWS).all()
     assert table.grad[0].eq(ROWS).all()
+
+
+def test_inductor_is_given_no_half_sum_to_write(dtype):
+    """Its own loops would add in half. The graphs are run eagerly, which spares the C++ compiler."""
+    index, summed = torch.zeros(ROWS, dtype=torch.long), set()
+
+    def keep_dtypes(graph, inputs):
+        for node in graph.graph.nodes:
+            if node.target in (aten.index_put.default, aten.scatter_add.default, aten.index_add.default):
+                summed.add((node.target.overloadpacket.__name__, node.meta["val"].dtype))
+        return make_boxed_func(graph)
+
+    def step(x):
+        picked = x[index] + x.gather(0, index) + x.index_select(0, index)
+        return picked, torch.zeros_like(x).scatter_add_(0, index, picked)
+
+    x = torch.ones(3, dtype=dtype, requires_grad=True)
+    with hw.enable():
+        picked, total = torch.compile(step, backend=aot_autograd(fw_compiler=keep_dtypes), fullgraph=True)(x)
+        total.sum().backward()
+    assert (picked.dtype, total.dtype) == (dtype, dtype)
+    assert total.tolist() == x.grad.tolist() == [3 * ROWS, 0, 0]
+    called = torch.bfloat16 if dtype is torch.bfloat16 else torch.float32
+    assert summed == {("index_put", torch.float32), ("scatter_add", torch.float32), ("index_add", called)}

@@ -64,7 +64,9 @@ def bag_backward(
     if weights is not None and (weights.dtype, weights.shape) != (grad.dtype, indices.shape):
         return None
     bags = bags[:count]
-    if not all_below(bags, len(grad)) or not are_rows(indices, rows):
+    if not all_below(indices, rows):  # PyTorch's kernel does not look, and would write there
+        raise IndexError(f"halfwise: embedding_bag's backward got an index outside the table's {rows} rows")
+    if not (all_below(bags, len(grad)) and can_sort(count, rows)):
         return None
     scale: torch.Tensor | float = 1.0 if weights is None else weights
     if mode == _MEAN:
