@@ -17,6 +17,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import halfwise as hw
+from halfwise._accelerate import elementwise
 from tests.differential import (
     assert_no_worse,
     assert_other_forms_agree,
@@ -47,6 +48,9 @@ SAMPLES = {
     "nn.functional.scaled_dot_product_attention": (
         "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
     ),
+    **{f"nn.functional.{name}": f"{name} {name}_backward" for name in ("gelu", "silu", "mish")},
+    **{name: name for name in ("sigmoid", "tanh", "erf")},
+    "square": "pow",
     "native_layer_norm": "native_layer_norm_backward",
     "nn.functional.embedding": "embedding_dense_backward",
     "nn.functional.embedding_bag": "_embedding_bag_dense_backward",
@@ -78,6 +82,8 @@ SAMPLES = {
 
 # Operators, or single overloads, that no sample in op_db reaches: the file that tests each.
 ELSEWHERE = {
+    "lstm": "tests/accelerate/test_lstm.py",
+    "scaled_dot_product_attention": "tests/accelerate/test_attention.py",  # with dropout
     "_coalesce": "tests/accelerate/test_sums_others.py",
     "_to_dense": "tests/accelerate/test_sums_others.py",
     "special_zeta.self_scalar": "tests/special/test_enable.py",
@@ -144,7 +150,10 @@ def forward_and_backward(info, sample, dtype, wide=False):
         return results
     generator = torch.Generator().manual_seed(0)
     upstream = [torch.randn(y.shape, generator=generator).to(dtype).to(y.dtype) for y in recorded]
-    return [*results, *torch.autograd.grad(recorded, leaves, upstream, allow_unused=True)]
+    gradients = torch.autograd.grad(recorded, leaves, upstream, allow_unused=True)
+    if keywords.get("dropout_p"):  # laid out as without dropout, where stock's follow from its many operators
+        gradients = [gradient.contiguous() for gradient in gradients]
+    return [*results, *gradients]
 
 
 @contextlib.contextmanager
@@ -184,7 +193,8 @@ def assert_invalid_samples_fail_alike(info, dtype):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_samples(name, dtype, own_kernels):
+def test_samples(name, dtype, own_kernels, monkeypatch):
+    monkeypatch.setattr(elementwise, "MIN_ELEMENTS", 1)
     families = set(SAMPLES[name].split())
     required = {op for op in taken_over() if family(op) in families and op not in ELSEWHERE}
     assert set(map(family, required)) == families, "enable() does not take all these over"

@@ -1,6 +1,7 @@
 """`enable()`: which of PyTorch's own calls go to which kernel."""
 
-from . import attention, elementwise, lstm, products, special, widened  # noqa: F401  (each lists what it serves)
+# Each of these lists the calls that it serves.
+from . import attention, elementwise, lstm, products, special, sums, traced_sums, widened  # noqa: F401
 from .switch import disable, enable, is_enabled
 
 __all__ = ["disable", "enable", "is_enabled"]
