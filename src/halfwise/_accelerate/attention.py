@@ -22,10 +22,10 @@ from .special import take_over_derivative
 class _DroppedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Attention, *inputs: torch.Tensor) -> torch.Tensor:
-        out, logsumexp = launch.forward(call, call.query.new_empty(call.query.shape))
+        out, logsumexp = launch.forward(call, call.query.new_empty(call.query.shape, dtype=torch.float32))
         ctx.save_for_backward(*inputs, call.mask, call.kept, out, logsumexp)
         ctx.settings = call.causal, call.scale, call.kept_scale
-        return out.clone()  # PyTorch's result may be changed in place
+        return out.to(call.query.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

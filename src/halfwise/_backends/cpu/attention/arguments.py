@@ -13,7 +13,7 @@ class Inputs(NamedTuple):
     value: int
     mask: int
     kept: int  # dropout's choice, a byte for each score, contiguous
-    out: int
+    out: int  # float32 with dropout, where PyTorch's backward too starts from unrounded values
     scale: float
     kept_scale: float
 
@@ -106,6 +106,9 @@ class Head(NamedTuple):
         return Pointer(getattr(self.job, name), element) + (
             self.batch * by_batch + head * by_head + row * by_row
         )
+
+    def out(self, query: Value, variant: Variant) -> Pointer:
+        return self.row("out", query, F32 if variant.has_dropout else I16)
 
     def flat_row(self, query: Value) -> Value:
         return (self.batch * self.job.heads + self.number) * self.job.queries + query

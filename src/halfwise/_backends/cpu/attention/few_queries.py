@@ -67,7 +67,7 @@ def attend(
 
     for r in loop(0, rows):
         head, query = place(r)
-        softmax.finish(job, running(r), head.row("out", query), dtype, isa)
+        softmax.finish(job, running(r), head.out(query, variant), variant, isa)
 
 
 def suits(g: Geometry) -> bool:

@@ -33,6 +33,7 @@ from ..jit import (
     subroutine,
     vectors,
     when,
+    widen,
 )
 from . import softmax
 from .arguments import Geometry, Head, Inputs, Variant
@@ -123,7 +124,7 @@ def differentiate(job: Record, task: Value, scratch: Pointer, isa: Isa, variant:
         _clear(query_sums + member * head_rows * width, head_rows * width, isa)
         for row in loop(0, job.queries):
             centres[member * head_rows + row] = _dot(
-                job, head.row("grad", row), head.row("out", row), dtype, isa
+                job, head.row("grad", row), head.out(row, variant), variant, isa
             )
 
     shared = Head(job, batch, first_head)
@@ -165,11 +166,12 @@ def _clear(floats: Pointer, count: Value, isa: Isa) -> None:
         (floats + i).store(constant(0.0, F32, isa.lanes))
 
 
-def _dot(job: Record, first: Pointer, second: Pointer, dtype: torch.dtype, isa: Isa) -> Value:
+def _dot(job: Record, grad: Pointer, out: Pointer, variant: Variant, isa: Isa) -> Value:
     total = Variable(constant(0.0, F32, isa.lanes))
     for d, present in vectors(job.width, isa.lanes):
-        a, b = (load_floats(row + d, dtype, isa, present) for row in (first, second))
-        total.value = fma(a, b, total.value)
+        values = (out + d).load(isa.lanes, present)
+        floats = values if variant.has_dropout else widen(values, variant.dtype, isa)
+        total.value = fma(load_floats(grad + d, variant.dtype, isa, present), floats, total.value)
     return total.value.sum()
 
 

@@ -41,7 +41,7 @@ def backward(
 ) -> tuple[torch.Tensor, ...]:
     """The gradients of the query, key and value."""
     query, key, isa = call.query, call.key, isas.current()
-    layouts = _gradient_layouts(*((x.dtype, x.shape, x.stride()) for x in (grad, *call[:3], out, logsumexp)))
+    layouts = _gradient_layouts(*((x.dtype, x.shape, x.stride()) for x in (grad, *call[:3], grad, logsumexp)))
     results = [query.new_empty_strided(shape, strides) for shape, strides in layouts]
     targets = [_with_contiguous_rows(result) for result in results]
     grad, out = _with_contiguous_rows(grad), _with_contiguous_rows(out)

@@ -68,7 +68,7 @@ def attend_by_blocks(job: Record, task: Value, scratch: Pointer, isa: Isa, varia
             target = sums + start * width
             multiply_strip(scores, values, count, columns, job.width, target, width, YES, BY_QUERY, isa)
     for row in loop(0, rows):
-        softmax.finish(job, running(row), head.row("out", top + row), dtype, isa)
+        softmax.finish(job, running(row), head.out(top + row, variant), variant, isa)
 
 
 def cut(batch: int, g: Geometry, threads: int, isa: Isa) -> tuple[_Partition, Schedule]:

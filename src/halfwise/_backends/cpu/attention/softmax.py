@@ -19,8 +19,8 @@ from ..jit import (
     lane_numbers,
     loop,
     maximum,
+    narrow,
     select,
-    store_floats,
     subroutine,
     vectors,
     widen,
@@ -115,10 +115,11 @@ def weigh(
         (sums + d).store((sums + d).load(lanes) * decay)
 
 
-def finish(job: Record, row: Running, out: Pointer, dtype: torch.dtype, isa: Isa) -> None:
+def finish(job: Record, row: Running, out: Pointer, variant: Variant, isa: Isa) -> None:
     # As in PyTorch, a query that sees no key gets zeros, and a log-sum-exp of 0.
     blind = row.total.load() == 0.0
     row.peak.store(select(blind, 0.0, row.peak.load()))
     row.total.store(total := select(blind, 1.0, row.total.load()))
     for d, present in vectors(job.width, isa.lanes):
-        store_floats(out + d, (row.sums + d).load(isa.lanes) / total, dtype, isa, present)
+        mean = (row.sums + d).load(isa.lanes) / total
+        (out + d).store(mean if variant.has_dropout else narrow(mean, variant.dtype, isa), present)
