@@ -7,26 +7,43 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 from halfwise._cli.timing import interleaved
 
 from . import report
 
 SUITES = sorted(path.stem for path in (Path(__file__).parent / "suites").glob("[a-z]*.py"))
+GPU_SUITES = ["mlp", "regroup", "special"]
 
 
-def measure(suite, pattern):
-    for table in importlib.import_module(f"benchmarks.suites.{suite}").tables():
+def measure(suite, pattern, gpu=None):
+    module = importlib.import_module(f"benchmarks.suites.{suite}")
+    waiting = {"synchronize": lambda: torch.cuda.synchronize(gpu)} if gpu else {}
+    for table in module.gpu_tables(gpu) if gpu else module.tables():
         rows = []
         result = {"title": table.title, "targets": table.targets, "mean_targets": table.mean_targets}
         if not re.search(pattern, table.title):
             continue
         print(f"\n{table.title}", flush=True)
         for case in table.cases:
-            seconds = case.measured or interleaved(case.contenders, case.seconds, case.warm_up)
+            seconds = case.measured or interleaved(case.contenders, case.seconds, case.warm_up, **waiting)
             rounded = {name: float(f"{value:.4g}") for name, value in seconds.items()}
             rows.append({"name": case.name, "flops": case.flops, "seconds": rounded})
             print(report.progress_line(rows[-1], table.targets), flush=True)
         yield {**result, "rows": rows}
+
+
+def chosen_gpu(name):
+    """None for the CPU."""
+    if name == "cpu":
+        return None
+    if not (match := re.fullmatch(r"cuda(?::(0|[1-9][0-9]*))?", name)):
+        sys.exit(f"benchmarks: --device must be cpu, cuda or cuda:N, but is {name!r}")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        sys.exit(f"benchmarks: --device {name} needs a GPU, but torch {torch.__version__} finds {count}")
+    return torch.device("cuda", index)
 
 
 def main():
@@ -34,18 +51,21 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; all by default")
     parser.add_argument("--only", default="", metavar="REGEX", help="the tables whose titles match")
     parser.add_argument("--record", action="store_true", help="keep the results")
+    parser.add_argument("--device", default="cpu", help=f"cpu, or cuda or cuda:N for {', '.join(GPU_SUITES)}")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"no suite {', '.join(sorted(unknown))}; there are {', '.join(SUITES)}")
-    suites = options.suites or SUITES
+    gpu = chosen_gpu(options.device)
+    available = GPU_SUITES if gpu else SUITES
+    if unknown := ", ".join(sorted(set(options.suites) - set(available))):
+        parser.error(f"no suite {unknown}{' for a GPU' if gpu else ''}; there are {', '.join(available)}")
+    suites = options.suites or available
     if len(suites) > 1:  # each in a process of its own, which `enable()` has not yet touched
         for suite in suites:
-            flags = ["--only", options.only, *["--record"] * options.record]
+            flags = ["--only", options.only, "--device", options.device, *["--record"] * options.record]
             subprocess.run([sys.executable, "-m", "benchmarks", suite, *flags], check=True)
         return
-    tables = list(measure(suites[0], options.only))
+    tables = list(measure(suites[0], options.only, gpu))
     if options.record:
-        report.record(suites[0], tables)
+        report.record(suites[0], tables, gpu)
 
 
 if __name__ == "__main__":

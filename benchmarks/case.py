@@ -1,4 +1,7 @@
-"""What a suite is made of. A suite is a module with `tables()`, which yields each `Table`."""
+"""What a suite is made of. A suite is a module with `tables()`, which yields each `Table`.
+
+One that also runs on a GPU has `gpu_tables(device)`.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,6 +12,8 @@ from halfwise._accelerate import overrides
 
 OURS = "halfwise"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# The share of a device copy's bandwidth that a GPU kernel should reach, if it only moves memory.
+GPU_BANDWIDTH_TARGET = 0.85
 
 
 def enabled(run):

@@ -4,7 +4,7 @@ import json
 import statistics
 from pathlib import Path
 
-from halfwise._cli.machine import describe_machine
+from halfwise._cli.machine import describe_gpu, describe_machine
 
 from .case import OURS
 
@@ -76,10 +76,10 @@ def _page(suite, runs):
     return "\n\n".join(parts) + "\n"
 
 
-def record(suite, tables):
-    """Replace these tables of a suite's run on this instruction set. Another machine's run is dropped."""
+def record(suite, tables, gpu=None):
+    """Replace these tables of a suite's run on this instruction set or GPU. Another machine's is dropped."""
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    machine = describe_machine()
+    machine = describe_machine() | (describe_gpu(gpu) if gpu else {})
     runs = results.setdefault(suite, {})
     earlier = runs.get(machine["kernels"], {})
     kept = earlier["tables"] if earlier.get("machine") == machine else []

@@ -18,6 +18,9 @@ STACKS = {
     "DLRM top": ([479, 1024, 1024, 512, 256, 1], 2048),
 }
 ENABLED = "Sequential, enabled"
+SEQUENTIAL = "Sequential"
+# At the first sizes a GPU mostly waits for the host, and at the second it is busy.
+GPU_BATCH_FACTORS = (1, 32)
 
 
 def sequential(sizes):
@@ -28,7 +31,7 @@ def sequential(sizes):
 def step(model, x, autocast=None):
     def run():
         model.zero_grad()
-        with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
             output = model(x)
         output.backward(torch.ones_like(output))
 
@@ -75,3 +78,16 @@ def tables():
     yield Table(
         "The same under autocast, with fp32 parameters", training(autocast=True), {"fp32": 1.0, ENABLED: 1.0}
     )
+
+
+def training_on_gpu(device):
+    for (name, (sizes, batch)), factor in itertools.product(STACKS.items(), GPU_BATCH_FACTORS):
+        plain, x = sequential(sizes).to(device), torch.rand(batch * factor, sizes[0], device=device) * 2 - 1
+        fused = hw.nn.MLP.from_sequential(plain)
+        for dtype_name, dtype in DTYPES.items():
+            contenders = {OURS: step(fused, x, dtype), SEQUENTIAL: step(plain, x, dtype)}
+            yield Case(f"{name}, batch {len(x)}, {dtype_name}", contenders, seconds=1.0)
+
+
+def gpu_tables(device):
+    yield Table("Forward and backward under autocast", training_on_gpu(device), {SEQUENTIAL: 1.1})

@@ -1,5 +1,6 @@
 """Regrouping pooled embeddings, beside FBGEMM, TorchRec, slicing with `cat`, and a plain copy."""
 
+import functools
 import itertools
 import random
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 import halfwise as hw
 
-from ..case import OURS, Case, Table
+from ..case import GPU_BANDWIDTH_TARGET, OURS, Case, Table
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -29,13 +30,15 @@ TORCHREC = Shape("batch 1024, 20×64 and 1,000×128", 1024, ((20, 64), (1000, 12
 WIDE = (TORCHREC, Shape("batch 512, 20×64 and 200×128", 512, ((20, 64), (200, 128))))
 NARROW = Shape("batch 2048, 39×16", 2048, ((39, 16),))
 ONE_ROW = Shape("batch 1, 1,020 keys", 1, TORCHREC.inputs)
+# Each is more than a GPU's caches hold, and takes long enough to hide the host's part of a call.
+GPU_SHAPES = (TORCHREC, Shape("batch 262,144, 39×16", 1 << 18, NARROW.inputs))
 
 
-def problem(shape, dtype):
+def problem(shape, dtype, device="cpu"):
     """As in TorchRec's benchmark, each key is in one of two groups. No group keeps the inputs' order."""
     keys = [[f"{i}_{j}" for j in range(count)] for i, (count, _) in enumerate(shape.inputs)]
     lengths = [[width] * count for count, width in shape.inputs]
-    values = [torch.randn(shape.batch, sum(row), dtype=dtype) for row in lengths]
+    values = [torch.randn(shape.batch, sum(row), dtype=dtype, device=device) for row in lengths]
     names, groups, chance = list(itertools.chain(*keys)), [[], []], random.Random(0)
     for key in chance.sample(names, len(names)):
         chance.choice(groups).append(key)
@@ -139,3 +142,24 @@ def tables():
             f"Forward through hw.regroup, {name}", forward(others, dtype, through_function), every_shape
         )
         yield Table(f"Forward by FBGEMM's table, {name}", forward(others, dtype, through_table), every_shape)
+
+
+def on_gpu(dtype, device, backward):
+    """The CPU builds of FBGEMM and TorchRec, which `make bench` installs, cannot take part."""
+    for shape in GPU_SHAPES:
+        arguments = problem(shape, dtype, device)
+        values = [value.requires_grad_(backward) for value in arguments[0]]
+        runs = {OURS: through_module(*arguments), "split and cat": in_pytorch(*arguments)["split and cat"]}
+        if backward:
+            grads = [torch.randn_like(output) for output in runs[OURS]()]
+            runs = {
+                name: functools.partial(torch.autograd.grad, run(), values, grads, retain_graph=True)
+                for name, run in runs.items()
+            }
+        yield Case(shape.name, runs | {COPY: lambda values=values: [x.detach().clone() for x in values]})
+
+
+def gpu_tables(device):
+    for (name, dtype), direction in itertools.product(DTYPES.items(), ("Forward", "Backward")):
+        cases = on_gpu(dtype, device, backward=direction == "Backward")
+        yield Table(f"{direction}, {name}", cases, {COPY: GPU_BANDWIDTH_TARGET})

@@ -1,4 +1,4 @@
-"""Special functions and `tabulate`, on four million elements."""
+"""Special functions and `tabulate`, on four million elements, and on 134 million on a GPU."""
 
 import functools
 
@@ -9,17 +9,20 @@ import halfwise as hw
 from halfwise._backends.tabulated import Definition
 from halfwise.special._definitions import DEFINITIONS
 
-from ..case import DTYPES, OURS, Case, Table, enabled
+from ..case import DTYPES, GPU_BANDWIDTH_TARGET, OURS, Case, Table, enabled
 
 ELEMENTS = 1 << 22
+# 256 MiB each way: more than a GPU's caches hold, and long enough to hide the host's part of a call.
+GPU_ELEMENTS = 1 << 27
 COPY = "plain copy"
 STOCK = "stock half"
 
 
-def inputs(dtype):
+def inputs(dtype, count=ELEMENTS, device="cpu"):
     """Ordinary values touch a few thousand entries of a table. Random bits touch all of them."""
-    yield "normal", (torch.randn(ELEMENTS) * 3).to(dtype)
-    yield "all bit patterns", torch.randint(-(2**15), 2**15, (ELEMENTS,), dtype=torch.int16).view(dtype)
+    yield "normal", (torch.randn(count, device=device) * 3).to(dtype)
+    patterns = torch.randint(-(2**15), 2**15, (count,), dtype=torch.int16, device=device)
+    yield "all bit patterns", patterns.view(dtype)
 
 
 def against_stock(dtype):
@@ -46,8 +49,8 @@ def backward_of(function, x, upstream):
     return functools.partial(torch.autograd.grad, function(leaf), leaf, upstream, retain_graph=True)
 
 
-def backward(dtype):
-    for spread, x in inputs(dtype):
+def backward(dtype, *placement):
+    for spread, x in inputs(dtype, *placement):
         upstream = torch.randn_like(x)
         ours, stock = (backward_of(function, x, upstream) for function in (hw.special.i0, torch.i0))
         yield Case(f"i0, {spread}", {OURS: ours, STOCK: stock, COPY: x.clone})
@@ -82,3 +85,17 @@ def tables():
         yield Table(f"Backward, {name}", backward(dtype), {STOCK: 15})
         yield Table(f"A tabulated chain, {name}", chain(dtype), {COPY: 1 / 6})
         yield Table(f"Building one table (the target is 0.2 s), {name}", building(dtype))
+
+
+def forward_on_gpu(dtype, device):
+    for spread, x in inputs(dtype, GPU_ELEMENTS, device):
+        ours, stock = (functools.partial(function, x) for function in (hw.special.i0, torch.i0))
+        yield Case(f"i0, {spread}", {OURS: ours, STOCK: stock, COPY: x.clone})
+
+
+def gpu_tables(device):
+    for name, dtype in DTYPES.items():
+        yield Table(f"i0, {name}", forward_on_gpu(dtype, device), {STOCK: 1.0, COPY: GPU_BANDWIDTH_TARGET})
+        # Backward moves three tensors to the copy's two.
+        targets = {COPY: GPU_BANDWIDTH_TARGET * 2 / 3}
+        yield Table(f"Backward, {name}", backward(dtype, GPU_ELEMENTS, device), targets)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+# float32 holds every value of these, so a kernel converts and sums among them with one rounding.
+FLOAT32_AND_HALF = frozenset((torch.float32, *HALF_DTYPES))
 
 
 @dataclass(frozen=True)

@@ -49,8 +49,11 @@ def with_gradients(function, tensors, upstream):
     return [output, *torch.autograd.grad(output, tensors, upstream)]
 
 
-def exact_with_bounds(tensors, upstream, activation, last):
-    """float64's output and gradients, each with a running bound on the error in the tensors' dtype."""
+def exact_with_bounds(tensors, upstream, activation, last, rounds_first=False):
+    """float64's output and gradients, each with a running bound on the error in the tensors' dtype.
+
+    With `rounds_first`, a product is rounded before its activation too, unless that is relu.
+    """
     dtype = upstream.dtype
     x, weights, biases = split([tensor.detach().double() for tensor in tensors])
 
@@ -68,6 +71,8 @@ def exact_with_bounds(tensors, upstream, activation, last):
         before, error = times(inputs[-1], (weight.t(), 0 * weight.t()))
         before = before if bias is None else before + bias
         error = error + 16 * UNIT_ROUNDOFF * (1 + before.abs())
+        if rounds_first and name not in ("none", "relu"):
+            error = stored(before, error)[1]
         after, slope = jvp(ACTIVATIONS[name], (before,), (torch.ones_like(before),))
         # Slopes are at most 1.13, and move at most twice as fast as the tensor that they are taken from.
         inputs.append(stored(after, 1.13 * error))

@@ -45,7 +45,7 @@ def fill(run, values, plan, dtype, key_dim=1, place=lambda x: x):
     ]
     outputs = [place(output) for output in outputs]
     run([place(value if key_dim else value.T) for value in values], outputs, plan, key_dim)
-    return [output if key_dim else output.T for output in outputs]
+    return [(output if key_dim else output.T).cpu() for output in outputs]
 
 
 def between_guards(values, plan, dtype, key_dim=1):
@@ -116,14 +116,19 @@ def test_sums_stay_in_bounds(isa, key_dim):
 
 
 def test_conversions_of_every_half_value_and_every_tie(isa, dtype):
+    check_conversions(dtype, lambda x: guarded(x, "end"), [[*range(1, 128), 64], [3 * 8192 - 37, 37]])
+
+
+def check_conversions(dtype, place, lengths):
+    """`lengths` cut one input of 8,192 columns and one of three times that."""
     other = torch.float16 if dtype is torch.bfloat16 else torch.bfloat16
     patterns = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32).to(torch.int16)
     ordered = patterns.view(dtype).double()
     ties = ((ordered + ordered.roll(1)) / 2).float()
     near = torch.cat([ties, *(ties.nextafter(torch.tensor(end)) for end in (-torch.inf, torch.inf))])
     values = [patterns.view(other).view(8, -1), near.view(8, -1)]
-    spec = shuffled([[*range(1, 128), 64], [3 * 8192 - 37, 37]])
-    outputs = fill(backend.regroup, values, plan_of(spec), dtype, place=lambda x: guarded(x, "end"))
+    spec = shuffled(lengths)
+    outputs = fill(backend.regroup, values, plan_of(spec), dtype, place=place)
     expected = sliced([value.to(dtype) for value in values], *spec)
     for output, wanted in zip(outputs, expected, strict=True):
         assert torch.equal(output.isnan(), wanted.isnan())

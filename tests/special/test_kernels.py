@@ -51,6 +51,10 @@ def test_every_pattern_on_several_threads(isa, dtype, set_threads):
 
 @pytest.mark.parametrize("backend", [lookup, reference], ids=["cpu", "reference"])
 def test_products_beside_a_tie_are_rounded_once(backend, isa, dtype):
+    check_ties(backend, dtype)
+
+
+def check_ties(backend, dtype):
     x = every_value(dtype)
     ordered = x[: 1 << 15][x[: 1 << 15].isfinite()]
     below, above = ordered[:-1], ordered[1:]

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from .._formats import HALF_DTYPES
+from .._internals.epilogue import relu_linear
 from .._internals.onednn import activated_linear
-from . import products
+from . import products, triton
 from .cpu import activation_backward as cpu
 from .cpu import stack
 from .cpu.gemm import Form, product
@@ -24,9 +25,11 @@ def mlp(
     keep: bool,
 ) -> list[torch.Tensor]:
     """The output. With `keep`, then the other layers' outputs, then the inputs that activations keep."""
-    layer = _half_cpu_layer if x.is_cpu and x.dtype in HALF_DTYPES else _plain_layer
+    layer = _plain_layer
+    if x.dtype in HALF_DTYPES:
+        layer = _half_gpu_layer if triton.serves(x) else _half_cpu_layer if x.is_cpu else layer
     outputs, inputs = [], []
-    if x.is_cpu:
+    if x.is_cpu or x.is_cuda:
         check_storages(x, *weights, *biases)
         x = products.as_one_matrix(x)
     for weight, bias, activation in zip(weights, biases, activations, strict=True):
@@ -59,6 +62,18 @@ def _plain_layer(
     return ACTIVATIONS[activation].in_place(before), None
 
 
+def _half_gpu_layer(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str, keep_input: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    from .triton import mlp as gpu
+
+    if activation == "relu" and bias is not None and x.numel() and weight.numel():
+        return relu_linear(x, weight, bias), None
+    before = reference_products.linear(x, weight, bias)
+    after = before if activation == "none" else gpu.activate(before, activation)
+    return after, before if keep_input else None
+
+
 def _half_cpu_layer(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activation: str, keep_input: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -76,8 +91,13 @@ def _half_cpu_layer(
 
 def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
     """The gradient of the activation's input, and that gradient's sum over all but the last dimension."""
-    if grad.is_cpu:
+    if grad.is_cpu or grad.is_cuda:
         check_storages(grad, kept)
-    if grad.is_cpu and grad.dtype in HALF_DTYPES and grad.numel():
-        return cpu.activation_backward(grad, kept, activation)
+    if grad.dtype in HALF_DTYPES and grad.numel():
+        if triton.serves(grad):
+            from .triton import mlp as gpu
+
+            return gpu.activation_backward(grad, kept, activation)
+        if grad.is_cpu:
+            return cpu.activation_backward(grad, kept, activation)
     return reference.activation_backward(grad, kept, activation)

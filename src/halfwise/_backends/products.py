@@ -37,7 +37,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 
 def as_one_matrix(stack: torch.Tensor) -> torch.Tensor:
-    """Copying a scattered CPU stack costs less than reading the other operand again for each matrix."""
+    """Copying a scattered stack costs less than reading the other operand again for each matrix."""
     if stack.dim() <= 2 or stack.is_contiguous():
         return stack
     check_storages(stack)

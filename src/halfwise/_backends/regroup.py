@@ -4,26 +4,59 @@ import ctypes
 from collections.abc import Sequence
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
+from .._internals.versions import version_of
 from .._regroup_plan.plan import Plan
 from .._regroup_plan.table import Integers
+from . import triton
 from .cpu import regroup as cpu
 from .cpu.storage import address, check_storages
 from .reference import regroup as reference
+from .resident import refuse_during_capture
+
+_host_copies = WeakIdKeyDictionary()
 
 
 def regroup(
     values: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], plan: Plan, key_dim: int
 ) -> None:
     """Fill new, contiguous `outputs` from dense `values` on the same device. Their shapes fit the plan."""
-    if outputs and not (values[0].is_cpu and cpu.regroup(values, outputs, plan, key_dim)):
+    if outputs and not _by_kernel(values, outputs, plan, key_dim):
         reference.regroup(values, outputs, plan, key_dim)
+
+
+def _by_kernel(
+    values: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], plan: Plan, key_dim: int
+) -> bool:
+    if triton.serves(values[0]):
+        from .triton import regroup as gpu
+
+        check_storages(*values)
+        return gpu.regroup(values, outputs, plan, key_dim)
+    return values[0].is_cpu and cpu.regroup(values, outputs, plan, key_dim)
+
+
+def host_copy(table: torch.Tensor) -> torch.Tensor:
+    """A dense tensor on the CPU. Reading it waits for its device, so the copy serves until it changes."""
+    version = version_of(table)
+    state = (version, table.data_ptr(), table.dtype, table.shape, table.stride())
+    known = _host_copies.get(table)
+    if known is None or known[0] != state or version is None:
+        with torch.inference_mode(False):  # autograd may have to save it
+            known = _host_copies[table] = state, _read(table)
+    return known[1]
+
+
+def _read(table: torch.Tensor) -> torch.Tensor:
+    check_storages(table)
+    refuse_during_capture(table.device)
+    return table.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def snapshot(table: torch.Tensor) -> Integers:
     """What a dense int32 or int64 tensor holds now. Its version would miss writes by NumPy or `.data`."""
     if not (table.is_cpu and table.is_contiguous()):
-        check_storages(table)
-        table = table.cpu().contiguous()
+        table = _read(table)
     content = ctypes.string_at(address(table, table.nbytes), table.nbytes)
     return Integers((b"i" if table.dtype is torch.int32 else b"q") + content)

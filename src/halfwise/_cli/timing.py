@@ -1,5 +1,6 @@
 """Timing contenders side by side, so that a noisy machine disturbs them all alike."""
 
+import functools
 import random
 import statistics
 import time
@@ -13,7 +14,10 @@ _SAMPLE_SECONDS = 0.005
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], seconds: float = 0.3, warm_up: float = _SAMPLE_SECONDS / 2
+    contenders: Mapping[str, Callable[[], object]],
+    seconds: float = 0.3,
+    warm_up: float = _SAMPLE_SECONDS / 2,
+    synchronize: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     """Each contender's seconds a call, from shuffled turns that take about `seconds` for each.
 
@@ -21,11 +25,13 @@ def interleaved(
     round: a shared machine changes speed between rounds. One that is far slower gets fewer turns.
 
     A turn starts with `warm_up` seconds of untimed calls, in which its data returns to the cache and
-    another library's idle threads stop spinning.
+    another library's idle threads stop spinning. `synchronize` waits for work that the calls have only
+    queued, as on a GPU, and is called at both ends of a turn.
     """
+    seconds_a_call = functools.partial(_seconds_a_call, synchronize=synchronize)
     for run in contenders.values():
         run()  # may compile something
-    samples = {name: [_seconds_a_call(run, _SAMPLE_SECONDS)] for name, run in contenders.items()}
+    samples = {name: [seconds_a_call(run, _SAMPLE_SECONDS)] for name, run in contenders.items()}
     fastest = min(samples, key=samples.__getitem__)
     least = samples[fastest][0]
     rounds = max(
@@ -38,18 +44,20 @@ def interleaved(
         due = [name for name in contenders if name == fastest or min(samples[name]) * turn <= allowance]
         for name in order.sample(due, len(due)):
             if min(samples[name]) < 10 * warm_up:
-                _seconds_a_call(contenders[name], warm_up)
-            samples[name].append(_seconds_a_call(contenders[name], _SAMPLE_SECONDS))
+                seconds_a_call(contenders[name], warm_up)
+            samples[name].append(seconds_a_call(contenders[name], _SAMPLE_SECONDS))
         for name in due:
             ratios[name].append(samples[name][-1] / samples[fastest][-1])
     base = statistics.median(samples[fastest][1:])
     return {name: base * statistics.median(ratios[name] or [samples[name][0] / least]) for name in contenders}
 
 
-def _seconds_a_call(run: Callable[[], object], at_least: float) -> float:
+def _seconds_a_call(run: Callable[[], object], at_least: float, synchronize: Callable[[], None]) -> float:
+    synchronize()
     start, calls = time.perf_counter(), 0
     while True:
         run()
         calls += 1
-        if (elapsed := time.perf_counter() - start) >= at_least:
-            return elapsed / calls
+        if time.perf_counter() - start >= at_least:
+            synchronize()
+            return (time.perf_counter() - start) / calls

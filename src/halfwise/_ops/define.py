@@ -50,9 +50,10 @@ def define_operator(
     derivatives: Derivatives,
     vmap: Callable[..., Any],
     dense_cpu_kernel: Callable[..., Any] | None = None,
+    tags: Sequence[torch.Tag] = (),
 ) -> OpOverload:
     """Define `torch.ops.halfwise.<name>`. The schema has no keyword-only arguments and mutates nothing."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op: OpOverload = getattr(torch.ops.halfwise, name).default
     dispatch.register_kernel(_library, name, kernel, "CompositeExplicitAutograd")
     if dense_cpu_kernel:
@@ -60,6 +61,9 @@ def define_operator(
     dispatch.register_kernel(
         _library, name, _autograd_kernel(op, name, derivatives), "Autograd", with_keyset=True
     )
+    if "Tensor?[]" in schema:
+        for key in ("Negative", "Conjugate", "ZeroTensor"):
+            dispatch.register_kernel(_library, name, _materialising_kernel(op), key)
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_vmap(op, vmap, lib=_library)
     return op
@@ -71,6 +75,17 @@ def call_without_derivatives(op: OpOverload, *arguments: Any) -> Any:
         return op(*arguments)
     with dispatch.below_autograd():
         return op(*arguments)
+
+
+def _materialising_kernel(op: OpOverload) -> Callable[..., Any]:
+    """PyTorch resolves lazy signs and zeros before a kernel sees them, but not inside a `Tensor?[]`."""
+
+    def materialised(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [materialised(item) for item in argument]
+        return argument.clone() if isinstance(argument, torch.Tensor) else argument
+
+    return lambda *arguments: op(*map(materialised, arguments))
 
 
 def _flatten(arguments: Sequence[Any]) -> list[Any]:

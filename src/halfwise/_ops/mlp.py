@@ -11,7 +11,6 @@ import torch
 
 from .._backends import mlp as backend
 from .._backends.reference.activations import ACTIVATIONS
-from .._internals.dispatch import register_kernel
 from ..amp import register_autocast
 from ..amp._operators import cast_argument
 from .activation_backward import activation_backward_op, check_activation, sum_over_rows
@@ -268,14 +267,6 @@ def _vmap(
     return outputs, [0] * len(outputs)
 
 
-def _materialising_kernel(
-    x: torch.Tensor, weights: Sequence[torch.Tensor], biases: Biases, *options: Any
-) -> Any:
-    """PyTorch resolves lazy negations and zeros before a kernel sees them, but not inside a `Tensor?[]`."""
-    copied_biases = [None if bias is None else bias.clone() for bias in biases]
-    return mlp_op(x.clone(), [weight.clone() for weight in weights], copied_biases, *options)
-
-
 mlp_op = define_operator(
     "mlp(Tensor x, Tensor[] weights, Tensor?[] biases, str activation, bool activate_last, bool keep) "
     "-> Tensor[]",
@@ -286,6 +277,3 @@ mlp_op = define_operator(
     vmap=_vmap,
 )
 register_autocast(mlp_op)
-_library = torch.library.Library("halfwise", "IMPL")
-for _key in ("Negative", "ZeroTensor"):
-    register_kernel(_library, mlp_op, _materialising_kernel, _key)

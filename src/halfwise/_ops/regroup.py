@@ -6,13 +6,11 @@ from typing import Any
 import torch
 
 from .._backends import regroup as backend
-from .._formats import HALF_DTYPES
+from .._formats import FLOAT32_AND_HALF
 from .._regroup_plan.keys import frozen, plan_text
 from .._regroup_plan.plan import Plan, parse, restricted, transposed
 from .define import define_operator
 from .regroup_rules import batch_size, check_list, check_widths, mapped, new_outputs
-
-_CONVERTED = (torch.float32, *HALF_DTYPES)
 
 
 def regroup(
@@ -39,7 +37,9 @@ def run_plan(
     if dtype is None:
         return regroup_op(values, plan)
     for number, value in enumerate(values):
-        if value.dtype != dtype and not (value.dtype in _CONVERTED and dtype in _CONVERTED):
+        if value.dtype != dtype and not (
+            isinstance(dtype, torch.dtype) and {value.dtype, dtype} <= FLOAT32_AND_HALF
+        ):
             raise TypeError(
                 "regroup: dtype converts between float32, float16 and bfloat16, "
                 f"but values[{number}] is {value.dtype} and dtype is {dtype!r}"

@@ -10,12 +10,29 @@ from typing import Any
 import torch
 
 from .._backends import regroup as backend
+from .._internals.dispatch import inside_func_transform
 from .._regroup_plan.plan import transposed
 from .._regroup_plan.table import COLUMNS, plan_from_table
 from .define import define_operator
 from .regroup_rules import batch_size, check_widths, mapped, new_outputs
 
 _TABLE_NAMES = ("permutes", "in_shapes", "out_shapes")
+
+
+def regroup_by_table(
+    values: Sequence[torch.Tensor], tables: Sequence[torch.Tensor], widths: Sequence[int]
+) -> list[torch.Tensor]:
+    """The operator, with each table that is on the values' GPU replaced by its lasting copy on the CPU.
+
+    The operator cannot do that itself: compiled code reuses its buffers without counting the change.
+    """
+    if values[0].is_cuda and not (torch.compiler.is_compiling() or inside_func_transform()):
+        tables = [backend.host_copy(table) if _is_beside(table, values[0]) else table for table in tables]
+    return regroup_by_table_op(values, *tables, widths)
+
+
+def _is_beside(table: object, value: torch.Tensor) -> bool:
+    return type(table) is torch.Tensor and table.layout is torch.strided and table.device == value.device
 
 
 def _check_tables(tables: Sequence[torch.Tensor], device: torch.device) -> None:
@@ -121,4 +138,5 @@ regroup_by_table_op = define_operator(
     fake=_checked_outputs,
     derivatives=_Derivatives(),
     vmap=_vmap,
+    tags=[torch.Tag.cudagraph_unsafe],  # the host reads the tables
 )

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import torch
 
 from ..._formats import round_once
-from .isolation import in_fresh_thread
+from ..isolation import in_fresh_thread
+from ..resident import upload
 
 # From a float64 vector to one of the same length.
 Formula = Callable[[torch.Tensor], torch.Tensor]
@@ -64,7 +65,7 @@ class Definition:
         if device == _CPU:
             return in_fresh_thread(lambda: self._fill(order, dtype))
         table = self.table(order, dtype, _CPU)
-        return (table if order == 0 or has_float64(device) else table.float()).to(device)
+        return upload(table if order == 0 or has_float64(device) else table.float(), device)
 
     def _fill(self, order: int, dtype: torch.dtype) -> torch.Tensor:
         every_value = torch.arange(PATTERNS, device=_CPU).to(torch.int16).view(dtype).double()

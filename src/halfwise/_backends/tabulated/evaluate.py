@@ -1,11 +1,15 @@
 """Which back end computes `tabulate` and `tabulate_backward`."""
 
+from types import ModuleType
+
 import torch
 
 from ..._formats import FORMATS, HALF_DTYPES
+from .. import triton
 from ..cpu import lookup as cpu
 from ..cpu.storage import check_storages
 from ..reference import lookup as reference
+from ..resident import lend
 from .definition import Definition, find, has_float64
 
 
@@ -36,11 +40,11 @@ def values(x: torch.Tensor, name: str) -> torch.Tensor:
     definition = find(name)
     if x.numel() == 0:
         return torch.empty_like(x)
-    if x.is_cpu:
+    if x.is_cpu or x.is_cuda:
         check_storages(x)
     if x.dtype not in HALF_DTYPES:
         return _like(x, _in_float64(definition, x, 0))
-    return (cpu if x.is_cpu else reference).values(definition.table(0, x.dtype, x.device), x)
+    return _lookup_for(x).values(lend(definition.table(0, x.dtype, x.device)), x)
 
 
 def scaled_derivatives(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -> torch.Tensor:
@@ -49,13 +53,21 @@ def scaled_derivatives(grad: torch.Tensor, x: torch.Tensor, name: str, order: in
     definition = find(name)
     if x.numel() == 0:
         return torch.empty_like(x)
-    if x.is_cpu:
+    if x.is_cpu or x.is_cuda:
         check_storages(x, grad)
     if x.dtype not in HALF_DTYPES:
         slopes = _in_float64(definition, x, order)
         return _like(x, slopes * grad.to(slopes.device))
-    backend = cpu if x.is_cpu and grad.dtype is x.dtype else reference
-    return backend.scaled_derivatives(definition.table(order, x.dtype, x.device), grad, x)
+    backend = _lookup_for(x) if grad.dtype is x.dtype else reference
+    return backend.scaled_derivatives(lend(definition.table(order, x.dtype, x.device)), grad, x)
+
+
+def _lookup_for(x: torch.Tensor) -> ModuleType:
+    if triton.serves(x):
+        from ..triton import lookup
+
+        return lookup
+    return cpu if x.is_cpu else reference
 
 
 def _in_float64(definition: Definition, x: torch.Tensor, order: int) -> torch.Tensor:

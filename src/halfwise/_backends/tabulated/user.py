@@ -6,8 +6,8 @@ import uuid
 import numpy as np
 import torch
 
+from ..isolation import in_fresh_thread
 from .definition import Definition, Formula
-from .isolation import in_fresh_thread
 
 # Every 61st input is evaluated a second time, at another position. A prime, to meet all kinds of pattern.
 _REPEAT_STRIDE = 61

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...._formats import HALF_DTYPES
+from ...._formats import FLOAT32_AND_HALF
 from ...._regroup_plan.plan import CACHE_SIZE, Plan
 from .. import isa
 from ..jit import CACHE_LINE, Schedule
@@ -15,8 +15,6 @@ from ..storage import address, extent
 from .arguments import RUN_FIELDS, Partition, Variant, runs_and_terms
 from .kernel import regroup_runs
 from .pages import prefer_huge_pages
-
-_CONVERTED = frozenset((torch.float32, *HALF_DTYPES))
 
 # A task copies at least this much, which takes about as long as waking a thread.
 _TASK_BYTES = 128 << 10
@@ -84,7 +82,7 @@ def _prepare(
     dtypes = (dtype, *sorted({layout[0] for layout in layouts} - {dtype}, key=str))
     computes = plan.has_sums or len(dtypes) > 1
     rows, columns = layouts[0][1][1 - key_dim], sum(plan.output_widths)
-    supported = not computes or dtypes == (torch.float64,) or _CONVERTED.issuperset(dtypes)
+    supported = not computes or dtypes == (torch.float64,) or FLOAT32_AND_HALF.issuperset(dtypes)
     if not (supported and rows and columns):
         return _Launch(None, extents, ())
 
