@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE := cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -8,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev $(VENV)/.peers
+test: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -17,8 +18,8 @@ test: $(VENV)/.dev $(VENV)/.peers
 exhaustive: $(VENV)/.dev
 	HALFWISE_EXHAUSTIVE=1 $(BIN)/pytest tests/special/test_rounding.py
 
-bench: $(VENV)/.dev $(VENV)/.peers
-	$(BIN)/python -m benchmarks --record $(SUITES)
+bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
+	$(BIN)/python -m benchmarks --record --device $(DEVICE) $(SUITES)
 
 bench-avx2:
 	ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 OPENBLAS_CORETYPE=Haswell $(MAKE) bench
@@ -32,6 +33,12 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# A GPU build of torch brings its own Triton, under another name on ROCm, which must not be overwritten.
+# Triton has wheels only for Linux, and elsewhere its tests are skipped.
+$(VENV)/.triton: $(VENV)/.dev
+	$(BIN)/python -c "import triton" 2>/dev/null || $(INSTALL) --editable ".[triton]"
 	touch $@
 
 # What regroup is compared with. They have wheels for few platforms, and elsewhere their tests are skipped.

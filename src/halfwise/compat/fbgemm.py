@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .._ops.regroup import run_plan
-from .._ops.regroup_by_table import regroup_by_table_op
+from .._ops.regroup_by_table import regroup_by_table
 from .._ops.regroup_rules import check_list
 from .._regroup_plan.keys import frozen, plan_text
 from .._regroup_plan.table import COLUMNS, table_for
@@ -39,7 +39,7 @@ def permute_multi_embedding(
 ) -> list[torch.Tensor]:
     """Regroup by a table, which must stay inside the tensors and write each output column once."""
     check_list(pooled_embs)
-    return regroup_by_table_op(pooled_embs, permutes, in_shapes, out_shapes, out_lengths)
+    return regroup_by_table(pooled_embs, (permutes, in_shapes, out_shapes), out_lengths)
 
 
 def regroup_keyed_tensor(
