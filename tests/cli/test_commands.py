@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +57,7 @@ def test_run_a_module_through_the_installed_command(folder):
         (["walk"], "invalid choice"),
         (["run"], "required: SCRIPT"),
         (["run", "absent.py"], "no such file: absent.py"),
+        (["run", "sh"], "no such file: sh"),
         (["run", "-m", "absent.child"], "no module named 'absent.child'"),
         (["bench", "--dtype", "int8"], "invalid choice"),
     ],
@@ -63,6 +65,7 @@ def test_run_a_module_through_the_installed_command(folder):
 def test_a_wrong_call(arguments, message, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
     assert message in capsys.readouterr().err

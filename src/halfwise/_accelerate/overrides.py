@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._internals import dispatch
+from .._internals import dispatch, stock
 from .._internals.dispatch import OpOverload
 
 # Takes the operator's arguments, all dense CPU tensors. Returns the result, or None to leave it to PyTorch.
@@ -36,6 +36,23 @@ _libraries: list[torch.library.Library] = []
 _lock = threading.RLock()
 
 
+class Seat:
+    """Where a kernel finds its server, so that `observe` can wrap it, and until then a call pays nothing."""
+
+    __slots__ = ("op", "serve")
+
+    def __init__(self, op: OpOverload, serve: Server) -> None:
+        self.op, self.serve = op, serve
+        with _lock:
+            for wrap in _observers:
+                self.serve = wrap(op, self.serve)
+            _seats.append(self)
+
+
+_seats: list[Seat] = []
+_observers: list[Callable[[OpOverload, Server], Server]] = []
+
+
 class _Override(NamedTuple):
     set_server: Callable[[Server], None]
     set_detour: Callable[[Detour | None], None]
@@ -52,6 +69,30 @@ def at_first_enable(register: Callable[[torch.library.Library], None]) -> None:
 def take_over(op: OpOverload, serve: Server) -> None:
     servers[op] = serve
     at_first_enable(lambda library: _override(op, library).set_server(serve))
+
+
+def take_over_derivative(op: OpOverload, serve: Server) -> None:
+    """As `take_over`, but above autograd, which then records what `serve` calls and not `op`."""
+
+    def register(library: torch.library.Library) -> None:
+        redispatch, seat = dispatch.redispatcher(op), Seat(op, serve)
+
+        def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+            if active and (result := seat.serve(*arguments, **keywords)) is not None:
+                return result
+            return redispatch(stock.to_stock_autograd(keys), *arguments, **keywords)
+
+        dispatch.register_kernel(library, op, kernel, "AutogradCPU", with_keyset=True)
+
+    at_first_enable(register)
+
+
+def observe(wrap: Callable[[OpOverload, Server], Server]) -> None:
+    """Wrap every server, present and future, for the rest of the process."""
+    with _lock:
+        _observers.append(wrap)
+        for seat in _seats:
+            seat.serve = wrap(seat.op, seat.serve)
 
 
 def install() -> None:
@@ -89,19 +130,19 @@ def _override(op: OpOverload, library: torch.library.Library) -> _Override:
     if op in _overrides:
         return _overrides[op]
     redispatch, dense_cpu = dispatch.redispatcher(op), dispatch.DENSE_CPU_KEYS
-    serve: Server = _decline
+    seat = Seat(op, _decline)
     hand_back = redispatch
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         if active and keys.raw_repr() == dense_cpu:
-            result = serve(*arguments, **keywords)
+            result = seat.serve(*arguments, **keywords)
             if result is not None:
                 return result
         return hand_back(keys & dispatch.AFTER_BACKEND_SELECT, *arguments, **keywords)
 
     def set_server(server: Server) -> None:
-        nonlocal serve
-        serve = server
+        nonlocal seat
+        seat = Seat(op, server)
 
     def set_detour(detour: Detour | None) -> None:
         nonlocal hand_back

@@ -5,25 +5,31 @@ import builtins
 import importlib.util
 import os
 import pkgutil
+import shutil
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from .._accelerate import enable
+from . import inherit
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    parser.usage = "%(prog)s [-h] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "%(prog)s [-h] [--report] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument(
+        "--report", action="store_true", help="at exit, list the half-precision calls, and who computed them"
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("program", metavar="SCRIPT", help="all that follows it goes to the program")
     # Split by hand, since argparse would take a `--` or an `-h` that is the program's.
     ours = next((i + 1 for i, word in enumerate(arguments) if not word.startswith("-")), len(arguments))
     options = parser.parse_args(arguments[:ours])
     program, path = options.program, os.path.abspath(options.program)
+    if not options.is_module and not os.path.exists(path) and (command := _find_command(program)):
+        program = path = command
     sys.argv = [program, *arguments[ours:]]
-    enable()
+    inherit.start(options.report)
     if options.is_module:
         sys.path[0] = os.getcwd()
         if (spec := _find_module(program)) is None:
@@ -49,6 +55,16 @@ def _run_as_main(code: CodeType, **attributes: Any) -> None:
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(attributes, __builtins__=builtins)
     exec(code, vars(module))
+
+
+def _find_command(name: str) -> str | None:
+    """A Python script on PATH, such as `torchrun`."""
+    if (path := shutil.which(name)) is None:
+        return None
+    with open(path, "rb") as file:
+        head = file.read(1024).splitlines()[:2]  # for a long path, pip names Python on the second line
+    is_script = head and head[0].startswith(b"#!") and any(b"python" in line for line in head)
+    return os.path.abspath(path) if is_script else None
 
 
 def _find_module(name: str) -> Any:

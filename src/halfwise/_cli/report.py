@@ -1,0 +1,67 @@
+"""What `halfwise run --report` prints at exit."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Sequence
+
+from .._accelerate import ledger
+
+_HEADINGS = {False: "left to PyTorch", True: "served by halfwise"}
+
+# The process that the command itself runs. Only it says so when there is nothing to report.
+_commanded: int | None = None
+
+
+def start(is_child: bool) -> None:
+    global _commanded
+    if not is_child:
+        _commanded = os.getpid()
+    _start_once()
+
+
+@functools.cache
+def _start_once() -> None:
+    ledger.start()
+    atexit.register(_print)
+    # A process that multiprocessing forks runs these finalizers, and no exit handlers.
+    multiprocessing.util.register_after_fork(
+        ledger, lambda _: multiprocessing.util.Finalize(None, _print, exitpriority=0)
+    )
+
+
+def _print() -> None:
+    entries, commanded = ledger.close(), _commanded == os.getpid()
+    if not (entries or commanded) or sys.__stderr__ is None:
+        return
+    who = [f"rank {os.environ['RANK']}"] if "RANK" in os.environ else []
+    if not commanded:
+        who.append(f"process {os.getpid()}")
+    with contextlib.suppress(OSError, ValueError):  # the stream is closed
+        # One write, so that the reports of several ranks do not mix.
+        sys.__stderr__.write(render(", ".join(["halfwise report", *who]), entries))
+        sys.__stderr__.flush()
+
+
+def render(title: str, entries: Sequence[ledger.Entry]) -> str:
+    if not entries:
+        return f"{title}: this process made no half-precision calls on the CPU\n"
+    total = sum(entry.seconds for entry in entries) or 1.0
+    width = max(20, *(len(entry.operator) + 2 for entry in entries))
+
+    def line(label: str, dtype: str, part: Sequence[ledger.Entry]) -> str:
+        calls, seconds = sum(entry.calls for entry in part), sum(entry.seconds for entry in part)
+        return f"{label:<{width}}  {dtype:<8} {calls:>11,} {seconds * 1e3:>13,.2f} {seconds / total:>7.1%}"
+
+    lines = [
+        f"{title}: half-precision calls on the CPU",
+        f"{'':<{width}}  {'dtype':<8} {'calls':>11} {'time (ms)':>13} {'share':>7}",
+    ]
+    for served, heading in _HEADINGS.items():
+        part = [entry for entry in entries if entry.served == served]
+        lines.append(line(heading, "", part))
+        lines += [line(f"  {row.operator}", str(row.dtype).removeprefix("torch."), [row]) for row in part]
+    return "\n".join(lines) + "\n"

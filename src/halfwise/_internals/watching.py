@@ -1,0 +1,81 @@
+"""A dispatch key on which every operator can be watched, without changing the path that a call takes.
+
+A dispatch mode would turn off `torch.compile` and the fast paths of composite operators, and the profiler has
+room for one user. This key lies below autograd and autocast. PyTorch keeps it for fake tensors written in
+C++, and has no kernels on it. No tensor carries it, so only a thread that includes it is watched.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .dispatch import KeySet, OpOverload, redispatcher
+
+KEY = "Fake"
+
+_C: Any = torch._C
+_KEY = _C._dispatch_key_parse(KEY)
+_BELOW = _C._dispatch_keyset_full_after(_KEY)
+_OWN_KERNELS = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+# They touch no element, though their schemas do not say so.
+_FREE = (
+    "empty",
+    "new_empty",
+    "_unsafe_view",
+    "unsafe_split",
+    "_local_scalar_dense",
+    "resize_",
+    "set_",
+    "is_",
+)
+
+unwatched: Callable[[], Any] = functools.partial(_C._ExcludeDispatchKeyGuard, KeySet(_KEY))
+# Reading a tensor's dtype would otherwise call the program's `__torch_function__`.
+unseen_by_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+
+
+def key_is_free() -> bool:
+    return not _C._dispatch_has_backend_fallback(_KEY)
+
+
+def watch_this_thread(watched: bool) -> None:
+    """Backward passes that the thread starts inherit the setting."""
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, watched)
+
+
+def working_operators(namespaces: tuple[str, ...]) -> Iterator[OpOverload]:
+    """Those that compute on the CPU: not views, and not composites, whose parts are dispatched in turn."""
+    for qualified in _C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace not in namespaces or name.startswith(_FREE):
+            continue
+        if any(_C._dispatch_has_kernel_for_dispatch_key(qualified, key) for key in _OWN_KERNELS):
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+            if not op.is_view and torch.Tag.inplace_view not in op.tags:
+                yield op
+
+
+def name_of(op: OpOverload) -> str:
+    return op._schema.name.removeprefix("aten::")
+
+
+def continuation(op: OpOverload) -> Callable[..., Any]:
+    """From a kernel on the key, the rest of the call. It takes the kernel's key set and arguments."""
+    redispatch = redispatcher(op)
+    places = [i for i, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"][:2]
+    takes_numbers = _C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2])
+
+    def go_on(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return redispatch(keys & _BELOW, *arguments, **keywords)
+
+    def go_on_with_numbers(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """The 1 of `x + 1` is a tensor that reaches Python as a number. Only this way wraps it again."""
+        if not any(isinstance(arguments[i], int | float | complex) for i in places if i < len(arguments)):
+            return redispatch(keys & _BELOW, *arguments, **keywords)
+        with unseen_by_torch_function():
+            return op._op_dk((keys & _BELOW).highestPriorityTypeId(), *arguments, **keywords)
+
+    return go_on_with_numbers if takes_numbers else go_on

@@ -1,0 +1,112 @@
+import runpy
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+import halfwise as hw
+from halfwise._accelerate.ledger import Entry
+from halfwise._cli.report import render
+from tests.fresh import run
+
+COUNTED = """
+import signal, threading, time, torch, halfwise as hw
+from halfwise._accelerate import overrides
+
+torch.backends.mkldnn.enabled = False
+a = torch.randn(8, 8).bfloat16().requires_grad_()
+x, narrow = a.detach(), torch.randn(8, 8).half()
+
+(a @ a).softmax(0).backward(x)
+x.addmm(x, x, alpha=0)
+x.float().mm(x.float()).erf()
+with hw.disable():
+    x[None].bmm(x[None])
+with torch.inference_mode():
+    torch.nn.functional.linear(narrow, narrow), narrow + 1
+hw.linear(x, x), torch.special.i1(a), torch.special.zeta(x, x)
+threads = [threading.Thread(target=lambda: [x.cumsum(0) for _ in range(500)]) for _ in range(4)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+
+# Servers that did not exist when the report began. Their own calls are part of them.
+aten = torch.ops.aten
+overrides.take_over(aten.tan.default, lambda x: x.sin() / x.cos().mm(x))
+overrides.take_over_derivative(aten.sinh.default, lambda x: x.exp())
+overrides.take_over(aten.trace.default, lambda x: time.sleep(0.5) or x.sum())
+overrides.take_over(aten.tril.default, lambda x: None)
+hw.enable()
+x.tan(), x.sinh(), x.tril()
+overrides.divert({aten.triu.default: lambda stock, x: x.trace()})  # a kernel that makes a served call
+x.triu()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.raise_signal(signal.SIGINT)
+"""
+
+
+def rows(report):
+    """{(heading, operator, dtype): (calls, milliseconds)}, in the order printed."""
+    found, heading = {}, None
+    for line in report[report.index("\nleft to PyTorch") + 1 :].splitlines():
+        if line.startswith(" "):
+            operator, dtype, calls, time, _ = line.replace(",", "").split()
+            found[heading, operator, dtype] = int(calls), float(time)
+        else:
+            heading = line.split()[0]
+    return found
+
+
+def test_every_call_is_booked_once_and_ctrl_c_loses_none(tmp_path):
+    (tmp_path / "program.py").write_text(COUNTED)
+    finished = run("-m", "halfwise", "run", "--report", tmp_path / "program.py", expect=-signal.SIGINT)
+    found = rows(finished.stderr)
+    left = {"_to_copy": 3, "_softmax": 1, "_softmax_backward_data": 1, "addmm": 1, "bmm": 1, "cumsum": 2000}
+    left |= {"add_": 1, "tril": 1, "triu": 1}
+    served = {
+        "mm": 3,
+        "halfwise::linear": 1,
+        "special_i1": 1,
+        "special_zeta": 1,
+        "tan": 1,
+        "sinh": 1,
+        "trace": 1,
+    }
+    assert {key: calls for key, (calls, _) in found.items()} == {
+        **{("left", name, "bfloat16"): calls for name, calls in left.items()},
+        **{("served", name, "bfloat16"): calls for name, calls in served.items()},
+        ("left", "_to_copy", "float16"): 1,
+        ("left", "add", "float16"): 1,
+        ("served", "mm", "float16"): 1,
+    }
+    assert found["left", "triu", "bfloat16"][1] < 500 <= found["served", "trace", "bfloat16"][1]
+    for heading in ("left", "served"):
+        times = [time for key, (_, time) in found.items() if key[0] == heading]
+        assert times == sorted(times, reverse=True)
+
+
+def test_the_program_runs_as_it_does_without_a_report(capsys):
+    program = str(Path(__file__).with_name("watched_program.py"))
+    with hw.enable(), pytest.raises(IndexError):
+        runpy.run_path(program)
+    watched = run(
+        "-m", "halfwise", "run", "--report", program, expect=1, OMP_NUM_THREADS=torch.get_num_threads()
+    )
+    assert watched.stdout == capsys.readouterr().out
+    assert watched.stdout.count("compiled") == 1
+    assert watched.stderr.index("IndexError") < watched.stderr.index("halfwise report")
+    assert ("left", "_native_multi_head_attention", "bfloat16") in rows(watched.stderr)
+    assert rows(watched.stderr)["left", "tanh_backward", "bfloat16"][0] == 2
+
+
+def test_the_table():
+    entries = [Entry(False, "add", torch.float16, 1200, 3.0), Entry(True, "mm", torch.bfloat16, 2, 1.0)]
+    assert render("title", entries).splitlines() == [
+        "title: half-precision calls on the CPU",
+        "                      dtype          calls     time (ms)   share",
+        "left to PyTorch                      1,200      3,000.00   75.0%",
+        "  add                 float16        1,200      3,000.00   75.0%",
+        "served by halfwise                       2      1,000.00   25.0%",
+        "  mm                  bfloat16           2      1,000.00   25.0%",
+    ]
+    assert render("title", []) == "title: this process made no half-precision calls on the CPU\n"
