@@ -68,7 +68,7 @@ def small_model():
 
 
 def optimizer_for(model):
-    return torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.8)
+    return torch.optim.Adam(model.parameters(), lr=2e-3)
 
 
 def distribute(model, engine):
