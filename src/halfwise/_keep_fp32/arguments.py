@@ -1,0 +1,78 @@
+"""Casting a module's arguments, so that what it writes into them still reaches its caller."""
+
+from typing import Any
+
+import torch
+
+from .._formats import HALF_DTYPES
+from .._internals.keeping import times_changed
+from ..amp._arguments import _enter, _items, _rebuild, _tensors_in
+
+_MUTABLE = (list, dict)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return _tensors_in(value, ())
+
+
+class Loan:
+    """Copies in another dtype, lent for one call. A cache may be among them, as a tensor, list or dict."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._sources = HALF_DTYPES if dtype is torch.float32 else (torch.float32,)
+        self._tensors: list[tuple[torch.Tensor, torch.Tensor, int]] = []
+        self._containers: list[tuple[Any, Any, list[Any], list[Any]]] = []
+
+    def cast(self, value: Any, enclosing: tuple[Any, ...] = ()) -> Any:
+        if not any(tensor.dtype in self._sources for tensor in _tensors_in(value, enclosing)):
+            return value
+        if isinstance(value, torch.Tensor):
+            return self._cast_tensor(value)
+        enclosing, items = _enter(value, enclosing), _items(value)
+        lent = [self.cast(item, enclosing) for item in items]
+        copy = _rebuild(value, lent)
+        if isinstance(value, _MUTABLE):
+            self._containers.append((value, copy, items, lent))
+        return copy
+
+    def _cast_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        for original, copy, _ in self._tensors:
+            if original is tensor:
+                return copy
+        if torch.compiler.is_compiling():
+            copy, version = tensor.to(self._dtype), 0
+        elif torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # an inference tensor counts no changes
+                copy = tensor.to(self._dtype)
+            version = times_changed(copy)
+        else:
+            copy = tensor.to(self._dtype)
+            version = times_changed(copy)
+        self._tensors.append((tensor, copy, version))
+        return copy
+
+    def give_back(self) -> None:
+        if not torch.compiler.is_compiling():
+            for tensor, copy, version in self._tensors:
+                if times_changed(copy) != version:
+                    tensor.copy_(copy)
+        for container, copy, items, lent in self._containers:
+            now = _items(copy)
+            same_keys = isinstance(container, list) or list(container) == list(copy)
+            if same_keys and len(now) == len(lent) and all(a is b for a, b in zip(now, lent, strict=True)):
+                continue
+            returned = [_original(item, items, lent) for item in now]
+            container.clear()
+            if isinstance(container, list):
+                container.extend(returned)
+            else:
+                for key, item in zip(copy, returned, strict=True):
+                    container[key] = item
+
+
+def _original(item: Any, originals: list[Any], lent: list[Any]) -> Any:
+    for original, copy in zip(originals, lent, strict=True):
+        if item is copy:
+            return original
+    return item

@@ -1,0 +1,95 @@
+"""Keeping modules in float32, and letting them go."""
+
+import torch
+from torch import Tensor, nn
+
+from .._formats import HALF_DTYPES
+from .._internals.keeping import own_tensors
+from .keeper import Keeper
+from .selection import Patterns, select, tensors_of, within
+
+
+class Kept:
+    """What `keep_fp32` returns. `names` lists the matches. A `with` block removes it at the end."""
+
+    def __init__(self, model: nn.Module, patterns: Patterns) -> None:
+        matched = select(model, patterns)
+        self.names = tuple(matched)
+        inside = {id(module) for module in within(matched.values())}
+        tensors = tensors_of(within(matched.values()))
+        plan = []
+        for name, module in model.named_modules():
+            # A tied tensor is held in each module that has it.
+            held = [key for key, x in own_tensors(module).items() if id(module) in inside or id(x) in tensors]
+            if not isinstance(module, torch.jit.ScriptModule):
+                plan.append((module, held))
+            elif held or id(module) in inside:
+                raise TypeError(f"keep_fp32: {name or 'the model'} is TorchScript, which cannot be changed")
+        # All memory is taken before anything changes.
+        widened = {key: _converted(x, torch.float32) for key, x in tensors.items() if x.dtype in HALF_DTYPES}
+
+        self._claims = [(Keeper.attach(module), id(module) in inside, held) for module, held in plan]
+        for keeper, matches, held in self._claims:
+            keeper.matches += matches
+            keeper.held.update(held)
+            for name, tensor in keeper.held_tensors().items():
+                keeper.dtypes.setdefault(name, tensor.dtype)
+        _put([(keeper.module, name) for keeper, _, held in self._claims for name in held], widened)
+
+    def remove(self) -> None:
+        """Give each tensor the dtype that it would have had by now, unless another call still keeps it."""
+        places = [(keeper, name) for keeper, _, held in self._claims for name in held]
+        found = [(keeper, name, own_tensors(keeper.module).get(name)) for keeper, name in places]
+        still_held = {id(tensor) for keeper, name, tensor in found if keeper.held[name] > 1}
+        narrowed = {
+            id(tensor): _converted(tensor, dtype)
+            for keeper, name, tensor in found
+            if tensor is not None
+            and id(tensor) not in still_held
+            and (dtype := keeper.dtypes.get(name)) in HALF_DTYPES
+        }
+        _put([(keeper.module, name) for keeper, name in places], narrowed)
+        for keeper, matches, held in self._claims:
+            keeper.matches -= matches
+            for name in held:
+                keeper.held[name] -= 1
+                if not keeper.held[name]:
+                    del keeper.held[name]
+                    keeper.dtypes.pop(name, None)
+            keeper.detach()
+        self._claims = []
+
+    def __enter__(self) -> "Kept":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The values and the gradient."""
+    grad = tensor.grad if isinstance(tensor, nn.Parameter) else None
+    with torch.inference_mode(False):  # or the model could not be trained afterwards
+        return tensor.data.to(dtype), None if grad is None else grad.detach().to(dtype)
+
+
+def _put(places: list[tuple[nn.Module, str]], converted: dict[int, tuple[Tensor, Tensor | None]]) -> None:
+    """A parameter stays the same object, for its ties and for an optimizer that has it."""
+    for module, name, tensor in [(module, name, own_tensors(module).get(name)) for module, name in places]:
+        if id(tensor) in converted:
+            values, grad = converted[id(tensor)]
+            if isinstance(tensor, nn.Parameter):
+                tensor.grad = None
+                tensor.data = values
+                tensor.grad = grad
+            else:
+                setattr(module, name, values)
+
+
+def keep_fp32(model: nn.Module, patterns: Patterns) -> Kept:
+    """Keep the modules whose names match any of the glob patterns in float32, whatever the rest is cast to.
+
+    They hold float32 parameters and buffers, get float32 inputs, and run with autocast off. What they return
+    stays float32 until a half weight consumes it. The model is changed in place.
+    """
+    return Kept(model, patterns)

@@ -1,0 +1,106 @@
+"""The casts that a model needs once some of its tensors are float32.
+
+They are made call by call, and not at the door of each module. So a float32 value stays float32 along a
+residual stream and through a norm, and code that uses a weight or multiplies two activations is covered too.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._formats import HALF_DTYPES
+from .._internals.keeping import function_modes
+from .arguments import Loan, tensors_in
+from .rules import RULES, Rule
+
+_AUTOCAST_HANDLES = (Rule.LAYER, Rule.PRODUCT, Rule.ATTENTION)
+
+
+def is_autocast(device: str) -> bool:
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
+class MixedDtypes(TorchFunctionMode):
+    """`find_kept` gives the identities of the kept tensors. It walks the model, so it is put off."""
+
+    def __init__(self, find_kept: Callable[[], list[int]]) -> None:
+        super().__init__()
+        self._find_kept = find_kept
+        self._kept: set[int] | None = None
+
+    @staticmethod
+    def is_active() -> bool:
+        return any(isinstance(mode, MixedDtypes) for mode in function_modes())
+
+    def _any_kept(self, tensors: list[Tensor]) -> bool:
+        if self._kept is None:
+            self._kept = set(self._find_kept())
+        return any(id(tensor) in self._kept for tensor in tensors)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        rule = RULES.get(func)
+        if rule is None or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        wide = [tensor for tensor in tensors if tensor.dtype is torch.float32]
+        half = [tensor for tensor in tensors if tensor.dtype in HALF_DTYPES]
+        if wide and rule in _AUTOCAST_HANDLES and is_autocast(wide[0].device.type):
+            if not self._any_kept(wide):
+                return func(*args, **kwargs)
+            with torch.autocast(wide[0].device.type, enabled=False):
+                return _call_in(torch.float32, func, args, kwargs)
+        if not (wide and half):
+            return func(*args, **kwargs)
+        if rule is Rule.NORM:
+            if tensors[0].dtype is torch.float32:
+                return _normalise(func, args, kwargs).to(half[0].dtype)
+            # PyTorch itself takes a half input with float32 weights, and some models rely on that.
+            return _normalise(func, args, kwargs) if self._any_kept(wide) else func(*args, **kwargs)
+        if rule is Rule.ATTENTION and tensors[0].is_cpu and all(x.dtype in HALF_DTYPES for x in tensors[:3]):
+            return func(*args, **kwargs)
+        return _call_in(_common_dtype(rule, args, kwargs, tensors), func, args, kwargs)
+
+
+def _common_dtype(rule: Rule, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> torch.dtype:
+    deciding: list[Tensor] = []
+    if rule is Rule.UPDATE:
+        deciding = tensors[:1]
+    elif rule is Rule.LAYER:
+        deciding = tensors_in(args[1] if len(args) > 1 else kwargs.get("weight"))
+    elif rule is Rule.PRODUCT:
+        deciding = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+    if deciding and all(tensor.dtype in HALF_DTYPES for tensor in deciding):
+        return deciding[0].dtype
+    return torch.float32
+
+
+def _call_in(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = Loan(dtype).cast((args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _normalise(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    wide_args, wide_kwargs = Loan(torch.float32).cast((args, kwargs))
+    result = func(*wide_args, **wide_kwargs)
+    # The kernels update running statistics without counting that as a change.
+    if func in _STATISTICS:
+        first, flag, flag_name = _STATISTICS[func]
+        if args[flag] if flag < len(args) else kwargs.get(flag_name):
+            for place, name in ((first, "running_mean"), (first + 1, "running_var")):
+                old = args[place] if place < len(args) else kwargs.get(name)
+                if old is not None and old.dtype in HALF_DTYPES:
+                    old.copy_(wide_args[place] if place < len(args) else wide_kwargs[name])
+    return result
+
+
+# The position of the running mean, and the position and name of the flag under which it is updated.
+_STATISTICS: dict[Any, tuple[int, int, str]] = {
+    nn.functional.batch_norm: (1, 5, "training"),
+    nn.functional.instance_norm: (1, 5, "use_input_stats"),
+    torch.batch_norm: (3, 5, "training"),
+    torch.instance_norm: (3, 5, "use_input_stats"),
+}
