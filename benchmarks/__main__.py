@@ -23,6 +23,7 @@ def measure(suite, pattern, gpu=None):
     for table in module.gpu_tables(gpu) if gpu else module.tables():
         rows = []
         result = {"title": table.title, "targets": table.targets, "mean_targets": table.mean_targets}
+        result |= {"unit": table.unit} if table.unit else {}
         if not re.search(pattern, table.title):
             continue
         print(f"\n{table.title}", flush=True)
@@ -30,7 +31,7 @@ def measure(suite, pattern, gpu=None):
             seconds = case.measured or interleaved(case.contenders, case.seconds, case.warm_up, **waiting)
             rounded = {name: float(f"{value:.4g}") for name, value in seconds.items()}
             rows.append({"name": case.name, "flops": case.flops, "seconds": rounded})
-            print(report.progress_line(rows[-1], table.targets), flush=True)
+            print(report.progress_line(rows[-1], table.targets, table.unit), flush=True)
         yield {**result, "rows": rows}
 
 

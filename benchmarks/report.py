@@ -26,16 +26,18 @@ def _ratio_text(ratio, target):
     return f"**{text} (missed)**" if target is not None and ratio < target else text
 
 
-def _our_text(row):
+def _our_text(row, unit):
     seconds = row["seconds"][OURS]
+    if unit:
+        return f"{seconds:.3g} {unit}" if seconds < 999 else f"{seconds:.0f} {unit}"
     return duration(seconds) + (f", {row['flops'] / seconds / 1e9:.0f} GFLOP/s" if row["flops"] else "")
 
 
-def progress_line(row, targets):
+def progress_line(row, targets, unit):
     peers = "  ".join(
         f"{peer} {_ratio_text(ratio, targets.get(peer))}" for peer, ratio in ratios(row).items()
     )
-    return f"  {row['name']:<40} {_our_text(row):<24} {peers}"
+    return f"  {row['name']:<40} {_our_text(row, unit):<24} {peers}"
 
 
 def _markdown(table):
@@ -49,7 +51,7 @@ def _markdown(table):
     lines = [f"### {table['title']}", "", "| " + " | ".join(["", OURS, *peers]) + " |"]
     lines.append("|---|" + "--:|" * (1 + len(peers)))
     for row, values in zip(table["rows"], all_ratios, strict=True):
-        lines.append(line(row["name"], _our_text(row), values, table["targets"]))
+        lines.append(line(row["name"], _our_text(row, table.get("unit")), values, table["targets"]))
     if table["targets"]:
         lines.append(line("*target for each row*", "", table["targets"], {}))
     if table["mean_targets"]:
@@ -65,7 +67,7 @@ def _page(suite, runs):
     parts = [
         f"# Results: {suite}",
         f"Made by `make bench SUITES={suite}`; see [the method](../benchmarks.md). Each ratio is that\n"
-        "peer's time over halfwise's, so above 1 halfwise is faster.",
+        "peer's figure over halfwise's, so above 1 halfwise does better.",
     ]
     for isa, run in sorted(runs.items()):
         parts += [

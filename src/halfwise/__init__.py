@@ -5,6 +5,7 @@ from types import ModuleType
 
 from . import special
 from ._accelerate import disable, enable, is_enabled
+from ._keep_fp32 import keep_fp32
 from ._ops.layer import linear
 from ._ops.matmul import matmul
 from ._ops.mlp import mlp
@@ -13,7 +14,18 @@ from ._ops.tabulate import tabulate
 
 __version__ = "0.1.0"
 
-__all__ = ["disable", "enable", "is_enabled", "linear", "matmul", "mlp", "regroup", "special", "tabulate"]
+__all__ = [
+    "disable",
+    "enable",
+    "is_enabled",
+    "keep_fp32",
+    "linear",
+    "matmul",
+    "mlp",
+    "regroup",
+    "special",
+    "tabulate",
+]
 
 _SUBMODULES = ("amp", "compat", "nn", "precision", "testing")
 

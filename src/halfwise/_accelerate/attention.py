@@ -15,8 +15,7 @@ from .._backends.cpu.storage import check_storages
 from .._formats import HALF_DTYPES
 from .._internals.attention import BACKWARD, FORWARD
 from . import fused
-from .overrides import take_over
-from .special import take_over_derivative
+from .overrides import take_over, take_over_derivative
 
 
 class _DroppedAttention(torch.autograd.Function):

@@ -19,8 +19,7 @@ from .._formats import HALF_DTYPES
 from .._internals import eager
 from .._internals.dispatch import OpOverload
 from . import fused
-from .overrides import take_over
-from .special import take_over_derivative
+from .overrides import take_over, take_over_derivative
 
 Tensor = torch.Tensor
 

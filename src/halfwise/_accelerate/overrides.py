@@ -54,7 +54,7 @@ _observers: list[Callable[[OpOverload, Server], Server]] = []
 
 
 class _Override(NamedTuple):
-    set_server: Callable[[Server], None]
+    set_server: Callable[[Server, int], None]
     set_detour: Callable[[Detour | None], None]
 
 
@@ -66,9 +66,10 @@ def at_first_enable(register: Callable[[torch.library.Library], None]) -> None:
     _pending.append(register)
 
 
-def take_over(op: OpOverload, serve: Server) -> None:
+def take_over(op: OpOverload, serve: Server, keys: int = dispatch.DENSE_CPU_KEYS) -> None:
+    """`keys` are those of the calls to serve."""
     servers[op] = serve
-    at_first_enable(lambda library: _override(op, library).set_server(serve))
+    at_first_enable(lambda library: _override(op, library).set_server(serve, keys))
 
 
 def take_over_derivative(op: OpOverload, serve: Server) -> None:
@@ -129,20 +130,20 @@ def _decline(*arguments: Any, **keywords: Any) -> None:
 def _override(op: OpOverload, library: torch.library.Library) -> _Override:
     if op in _overrides:
         return _overrides[op]
-    redispatch, dense_cpu = dispatch.redispatcher(op), dispatch.DENSE_CPU_KEYS
+    redispatch, served_keys = dispatch.redispatcher(op), dispatch.DENSE_CPU_KEYS
     seat = Seat(op, _decline)
     hand_back = redispatch
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        if active and keys.raw_repr() == dense_cpu:
+        if active and keys.raw_repr() == served_keys:
             result = seat.serve(*arguments, **keywords)
             if result is not None:
                 return result
         return hand_back(keys & dispatch.AFTER_BACKEND_SELECT, *arguments, **keywords)
 
-    def set_server(server: Server) -> None:
-        nonlocal seat
-        seat = Seat(op, server)
+    def set_server(server: Server, keys: int) -> None:
+        nonlocal seat, served_keys
+        seat, served_keys = Seat(op, server), keys
 
     def set_detour(detour: Detour | None) -> None:
         nonlocal hand_back

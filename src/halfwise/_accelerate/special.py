@@ -1,8 +1,6 @@
 """The unary special functions that `enable()` serves from tables, with their derivatives."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -10,10 +8,10 @@ from .. import special
 from .._backends import tabulated
 from .._formats import HALF_DTYPES
 from .._internals import dispatch, stock
-from .._internals.dispatch import OpOverload
 from .._ops.define import is_ordinary
 from .._ops.tabulate import tabulate_op, write_out
 from . import overrides
+from .overrides import take_over_derivative
 
 # By our name for each: PyTorch's. `torch.special.i0` is an alias that calls `i0`.
 SERVED = {
@@ -25,20 +23,6 @@ SERVED = {
 
 def _knows_our_operators(x: torch.Tensor) -> bool:
     return is_ordinary(x) or (x.layout is torch.strided and not x.is_nested and not stock.has_own_dispatch(x))
-
-
-def take_over_derivative(op: OpOverload, serve: Callable[..., Any]) -> None:
-    """As `take_over`, but above autograd, which then records what `serve` calls and not `op`."""
-    redispatch = dispatch.redispatcher(op)
-
-    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        if overrides.active and (result := serve(*arguments, **keywords)) is not None:
-            return result
-        return redispatch(stock.to_stock_autograd(keys), *arguments, **keywords)
-
-    overrides.at_first_enable(
-        lambda library: dispatch.register_kernel(library, op, kernel, "AutogradCPU", with_keyset=True)
-    )
 
 
 def _looked_up(name: str, x: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor | None:

@@ -14,7 +14,6 @@ from .._formats import HALF_DTYPES
 from .._internals import dispatch, onednn
 from .._internals import sums as private
 from .._internals.dispatch import OpOverload
-from . import overrides
 from .overrides import Server, take_over
 
 aten = torch.ops.aten
@@ -48,21 +47,6 @@ def _take_over_with_out(op: OpOverload, out_form: OpOverload | None, serve: Serv
     take_over(op, serve)
     if out_form is not None:
         take_over(out_form, functools.partial(_into, serve, private.out_names(out_form)))
-
-
-def _take_over_sparse(op: OpOverload, serve: Server) -> None:
-    """As `take_over`, for a COO tensor."""
-    redispatch = dispatch.redispatcher(op)
-
-    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        served = overrides.active and keys.raw_repr() == private.SPARSE_CPU_KEYS
-        if served and (result := serve(*arguments, **keywords)) is not None:
-            return result
-        return redispatch(keys & dispatch.AFTER_BACKEND_SELECT, *arguments, **keywords)
-
-    overrides.at_first_enable(
-        lambda library: dispatch.register_kernel(library, op, kernel, "BackendSelect", with_keyset=True)
-    )
 
 
 def _widen(
@@ -158,8 +142,8 @@ for _loss in (aten.nll_loss_forward, aten.nll_loss2d_forward):
     _take_over_with_out(_loss.default, _loss.output, functools.partial(losses.nll_loss, _loss.default))
 _take_over_with_out(aten.addbmm.default, aten.addbmm.out, _addbmm)
 take_over(aten.addbmm_.default, _addbmm_in_place)
-_take_over_sparse(private.COALESCE, sparse.coalesce)
-_take_over_sparse(private.TO_DENSE, sparse.to_dense)
+take_over(private.COALESCE, sparse.coalesce, private.SPARSE_CPU_KEYS)
+take_over(private.TO_DENSE, sparse.to_dense, private.SPARSE_CPU_KEYS)
 
 _widen(aten.col2im, aten.col2im.out)
 # Forward too, or the two passes could round a position to different pixels.

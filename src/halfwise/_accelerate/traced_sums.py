@@ -11,7 +11,7 @@ import torch
 
 from .._formats import HALF_DTYPES
 from .._internals.dispatch import TRACING_TENSOR_TYPES
-from .special import take_over_derivative
+from .overrides import take_over_derivative
 
 aten = torch.ops.aten
 

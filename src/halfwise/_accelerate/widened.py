@@ -54,15 +54,21 @@ def _as_tensors(first: Any, second: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return (first, wrapped(second)) if isinstance(first, torch.Tensor) else (wrapped(first), second)
 
 
-def _kernel(op: OpOverload, functional: OpOverload, keys: Any, first: Any, second: Any, **out: Any) -> Any:
+def _serve(functional: OpOverload, first: Any, second: Any, **out: Any) -> torch.Tensor | None:
+    if (dtype := _half_result_type(first, second)) is None:
+        return None
+    for operand in (first, second):
+        if isinstance(operand, torch.Tensor):
+            check_storages(operand)
+    result = round_once(functional(_widened(first), _widened(second)), dtype)
+    return write_out(result, **out) if out else result
+
+
+def _kernel(op: OpOverload, seat: overrides.Seat, keys: Any, first: Any, second: Any, **out: Any) -> Any:
     """The overloads that take a number call these two, `default` and `out`."""
     served = overrides.active and keys.raw_repr() == dispatch.DENSE_CPU_KEYS
-    if served and (dtype := _half_result_type(first, second)):
-        for operand in (first, second):
-            if isinstance(operand, torch.Tensor):
-                check_storages(operand)
-        result = round_once(functional(_widened(first), _widened(second)), dtype)
-        return write_out(result, **out) if out else result
+    if served and (result := seat.serve(first, second, **out)) is not None:
+        return result
     redispatch = dispatch.redispatcher(op)
     return redispatch(keys & dispatch.AFTER_BACKEND_SELECT, *_as_tensors(first, second), **out)
 
@@ -84,8 +90,9 @@ def _register(library: torch.library.Library) -> None:
     for name in SERVED:
         packet = getattr(torch.ops.aten, f"special_{name}")
         for op in (packet.default, packet.out):
+            seat = overrides.Seat(op, functools.partial(_serve, packet.default))
             dispatch.register_kernel(
-                library, op, functools.partial(_kernel, op, packet.default), "BackendSelect", with_keyset=True
+                library, op, functools.partial(_kernel, op, seat), "BackendSelect", with_keyset=True
             )
     for op in (torch.ops.aten.special_zeta.default, torch.ops.aten.special_zeta.self_scalar):
         dispatch.register_kernel(
