@@ -1,0 +1,155 @@
+"""Running a convolution. Everything that follows from shapes and strides is worked out once, as a plan."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._formats import HALF_DTYPES
+from ...._internals import convolution as stock
+from ...._internals.onednn import is_enabled as is_onednn_enabled
+from .. import isa
+from ..gemm import has_native_product
+from ..storage import address, check_storages, extent
+from . import passes
+from .passes import Pass, Target
+from .shapes import Settings, Strided, dense, describe
+
+_CPU = torch.device("cpu")
+_MAX_PLANS = 1024
+
+
+class _Result(NamedTuple):
+    """How to make one tensor from two others, which are given by their places among the call's tensors."""
+
+    layout: Strided
+    work: Pass
+    windows: int
+    factor: int | None
+
+
+class _Plan(NamedTuple):
+    extents: list[int]  # in bytes, of each of the call's tensors
+    results: list[_Result | None]
+
+
+def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor | None:
+    """`torch.convolution`, of dense CPU tensors.
+
+    None means that the call is PyTorch's: it is not half, is invalid or empty, or is faster there.
+    """
+    if input.dtype not in HALF_DTYPES:
+        return None
+    plan = _planned(_plan_forward, (input, weight), settings)
+    if plan is None or (result := plan.results[0]) is None:
+        return None
+    if bias is not None:
+        if bias.dtype is not input.dtype or bias.shape != result.layout.shape[1:2]:
+            return None
+        check_storages(bias)
+        bias = bias.contiguous()
+    return _run(result, list(map(address, (input, weight), plan.extents)), bias, input.dtype)
+
+
+def backward(
+    grad: Tensor, input: Tensor, weight: Tensor, bias_sizes: Sequence[int] | None, *others: Any
+) -> tuple[Tensor | None, ...] | None:
+    """`aten.convolution_backward`, likewise. The others are the settings, and which gradients are wanted."""
+    if input.dtype not in HALF_DTYPES:
+        return None
+    plan = _planned(_plan_backward, (input, weight, grad), others)
+    if plan is None:
+        return None
+    addresses = list(map(address, (input, weight, grad), plan.extents))
+    return tuple(result and _run(result, addresses, None, input.dtype) for result in plan.results)
+
+
+def _run(result: _Result, addresses: list[int], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_strided(*result.layout, dtype=dtype, device=_CPU)
+    if result.work.has_gaps:
+        if bias is None:
+            out.zero_()
+        else:
+            out.movedim(1, -1).copy_(bias)
+    windows, factor = addresses[result.windows], 0 if result.factor is None else addresses[result.factor]
+    for launch in result.work.launches:
+        launch.run(windows, factor, out.data_ptr(), 0 if bias is None else bias.data_ptr())
+    return out
+
+
+# Not an `lru_cache`: planning shows PyTorch the tensors themselves, which a key must not keep alive.
+_plans: dict[Hashable, _Plan | None] = {}
+_UNPLANNED = _Plan([], [])
+
+
+def _planned(
+    make: Callable[..., list[_Result | None] | None], tensors: Sequence[Tensor], given: Sequence[Any]
+) -> _Plan | None:
+    arguments = [tuple(value) if type(value) is list else value for value in given]
+    layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
+    key = (*layouts, *arguments, isa.current(), torch.get_num_threads(), is_onednn_enabled())
+    plan = _plans.get(key, _UNPLANNED)
+    if plan is _UNPLANNED:
+        plan = _plan(make, tensors, Settings(*arguments[:6]), arguments[6:])
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        _plans[key] = plan
+    return plan
+
+
+def _plan(
+    make: Callable[..., list[_Result | None] | None],
+    tensors: Sequence[Tensor],
+    given: Settings,
+    others: Sequence[Any],
+) -> _Plan | None:
+    input, weight = tensors[:2]
+    layouts = [Strided(tuple(tensor.shape), tensor.stride()) for tensor in tensors]
+    described = describe(layouts[0].shape, layouts[1].shape, given)
+    if described is None or any(tensor.dtype is not input.dtype for tensor in tensors):
+        return None
+    shape, settings = described
+    on_onednn, channels_last = stock.choice(input, weight, *settings)
+    if on_onednn and has_native_product(input.dtype):
+        return None
+    target = Target(input.dtype, isa.current(), torch.get_num_threads())
+    results = make(*layouts, *others, dense(shape, channels_last), channels_last, settings, target)
+    return None if results is None else _Plan([2 * extent(*layout) for layout in layouts], results)
+
+
+_INPUT, _WEIGHT, _GRAD = range(3)
+
+
+def _plan_forward(
+    input: Strided, weight: Strided, out: Strided, channels_last: bool, settings: Settings, target: Target
+) -> list[_Result | None]:
+    apply = passes.spread if settings.transposed else passes.correlate
+    return [_Result(out, apply(input, weight, out, settings, target), _INPUT, _WEIGHT)]
+
+
+def _plan_backward(
+    input: Strided,
+    weight: Strided,
+    grad: Strided,
+    wanted: Sequence[bool],
+    out: Strided,
+    channels_last: bool,
+    settings: Settings,
+    target: Target,
+) -> list[_Result | None] | None:
+    if grad.shape != out.shape or len(wanted) != 3:
+        return None
+    results: list[_Result | None] = [None, None, None]
+    if wanted[0]:
+        layout = dense(input.shape, channels_last)
+        apply = passes.correlate if settings.transposed else passes.spread
+        results[0] = _Result(layout, apply(grad, weight, layout, settings, target), _GRAD, _WEIGHT)
+    if wanted[1]:
+        layout = dense(weight.shape, channels_last)
+        image, features = (grad, input) if settings.transposed else (input, grad)
+        work = passes.weight_gradient(image, features, layout, settings, target)
+        results[1] = _Result(layout, work, *((_GRAD, _INPUT) if settings.transposed else (_INPUT, _GRAD)))
+    if wanted[2]:
+        results[2] = _Result(Strided(grad.shape[1:2], (1,)), passes.bias_gradient(grad, target), _GRAD, None)
+    return results

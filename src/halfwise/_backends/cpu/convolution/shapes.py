@@ -1,0 +1,67 @@
+"""From a call's shapes and settings to a convolution. Whatever is not plainly valid gets None."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Sizes = tuple[int, ...]
+
+# Beyond this, PyTorch has limits of its own, and an offset could overflow.
+_LARGEST_SETTING = 1 << 24
+
+
+class Strided(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+
+
+class Settings(NamedTuple):
+    """As `torch.convolution` takes them."""
+
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
+    transposed: bool
+    output_padding: Sizes
+    groups: int
+
+
+def describe(input: Sizes, weight: Sizes, given: Settings) -> tuple[Sizes, Settings] | None:
+    """The output's shape, and the settings with a value for each dimension."""
+    rank, groups = len(input) - 2, given.groups
+    if rank not in (1, 2, 3) or len(weight) != len(input) or 0 in input or 0 in weight:
+        return None
+    lists = (given.stride, given.padding, given.dilation, given.output_padding)
+    stride, padding, dilation, extra = (values * rank if len(values) == 1 else values for values in lists)
+    if not all(_fit(*pair, rank) for pair in ((stride, 1), (padding, 0), (dilation, 1), (extra, 0))):
+        return None
+    if groups < 1 or weight[0] % groups:
+        return None
+    reads, writes = (weight[1] * groups, weight[0])[:: -1 if given.transposed else 1]
+    if input[1] != reads:
+        return None
+
+    sizes = []
+    for i, (size, taps) in enumerate(zip(input[2:], weight[2:], strict=True)):
+        span = (taps - 1) * dilation[i] + 1
+        if extra[i] >= (max(stride[i], dilation[i]) if given.transposed else 1):
+            return None
+        if given.transposed:
+            sizes.append((size - 1) * stride[i] + span - 2 * padding[i] + extra[i])
+        else:
+            sizes.append((size + 2 * padding[i] - span) // stride[i] + 1)
+    if min(sizes) < 1:
+        return None
+    return (input[0], writes, *sizes), Settings(stride, padding, dilation, given.transposed, extra, groups)
+
+
+def _fit(values: Sequence[int], least: int, rank: int) -> bool:
+    return len(values) == rank and all(least <= value <= _LARGEST_SETTING for value in values)
+
+
+def dense(shape: Sizes, channels_last: bool) -> Strided:
+    order = (1, *range(len(shape) - 1, 1, -1), 0) if channels_last else range(len(shape) - 1, -1, -1)
+    strides, step = [0] * len(shape), 1
+    for dimension in order:
+        strides[dimension] = step
+        step *= shape[dimension]
+    return Strided(shape, tuple(strides))
