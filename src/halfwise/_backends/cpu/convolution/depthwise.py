@@ -1,9 +1,11 @@
 """Convolutions with one channel to a group, where no value is used often enough to repay packing it.
 
-A block of many channels is gathered at once, and vectors run along whichever of channels and pixels is
-inner. A is the tensor with the taps. All of its channels are one group here.
+A block of many channels is gathered with its halo, and widened. Vectors run along whichever of channels and
+pixels is inner. A is the tensor with the taps, and all of its channels are one group here.
 """
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,193 +14,198 @@ from ..isa import Isa
 from ..jit import (
     F32,
     I16,
+    I32,
+    I64,
     Pointer,
     Record,
-    Schedule,
     Value,
     Variable,
     constant,
     either,
     fma,
     kernel,
+    lane_numbers,
     load_floats,
     loop,
     minimum,
-    narrow,
     select,
     when,
 )
 from .arguments import Call, Operands, tensor_of
 from .epilogue import finish
-from .gather import PITCH_MULTIPLE, clear, gather
-from .operand import Operand
-from .partition import ceil_div, even_share, share, worker_count
+from .gather import PITCH_MULTIPLE, gather
+from .halo import SPOT_WORDS, Blocks, scratch_parts
+from .operand import described_at, place_of, stretches
 
-# With more taps than this, even the smallest block would outgrow the L2 cache.
-MAX_TAPS = 2048
-# Independent sums, to hide the latency of a multiply-add.
-_VECTORS = 4
-# A gathered block's halves, where the taps allow: 32 KiB, the smallest L1 cache.
-_BLOCK_HALVES = 1 << 14
-# A multiply-add here takes about the time of this many in a register tile.
-_COST_OF_A_TAP = 4
+# Vectors of sums at a time: enough to hide the latency of two multiply-adds a cycle.
+_SPOTS = 8
+# The same for a weight's gradient, where they are taps. Nine are a 3 × 3 filter.
+_TAP_GROUPS = (9, 4, 1)
 
 
-class Blocks(NamedTuple):
-    pixels: int
-    block_pixels: int
-    block_channels: int
-    task_pixels: int
+class Tables(NamedTuple):
+    """Addresses of what `halo.Layout` holds."""
+
+    extended_words: int
+    tap_words: int
 
 
-def cut(a: Operand, sums_pixels: bool, threads: int, isa: Isa) -> tuple[Blocks, Schedule]:
-    """Only `block_pixels` affects a sum, and it ignores the thread count."""
-    workers = worker_count(_COST_OF_A_TAP * a.pixels * a.window, threads)
-    unit = max(_VECTORS * isa.lanes, PITCH_MULTIPLE)
-    if a.channels_inner:
-        pixels = min(a.pixels, max(_BLOCK_HALVES // (a.taps * 2 * unit), 8))
-        channels = min(even_share(a.channels, 2 * unit, unit), share(a.channels, workers, unit))
-    else:
-        pixels = even_share(a.pixels, max(_BLOCK_HALVES // (a.taps * 16), 2 * unit), unit)
-        channels = min(max(_BLOCK_HALVES // (a.taps * pixels), 8), ceil_div(a.channels, workers))
-    channel_tasks = ceil_div(a.channels, channels)
-    pixel_tasks = 1 if sums_pixels else ceil_div(4 * workers, channel_tasks)
-    task_pixels = share(a.pixels, pixel_tasks, pixels)
-    tasks = channel_tasks * ceil_div(a.pixels, task_pixels)
-    # A's block, then a block of one tap as floats, and a vector for each channel and tap.
-    floats = (pixels + a.taps * isa.lanes) * channels + isa.lanes
-    scratch = 2 * a.taps * pixels * channels + 4 * floats
-    return Blocks(a.pixels, pixels, channels, task_pixels), Schedule(tasks, min(workers, tasks), scratch)
+class _Task:
+    """Some channels by some pixels, in generated code, and its scratch memory.
 
-
-class _Task(NamedTuple):
-    """Some channels by some pixels, in generated code.
-
-    A's block is [line][tap][pitch], where a line is a pixel if channels are inner, and otherwise a channel.
+    `windows` is [pixel][tap][channel] if channels are inner, and otherwise [channel][tap][pixel]. So is
+    `dense`, which has one tap and no halo. A spot is a vector's worth of pixels, or one if channels are inner.
     """
 
-    channel: Value
-    channels: Value
-    pixel: Value
-    end_pixel: Value
-    inner: Value
-    pitch: Value
-    taps: Value
-    windows: Pointer
-    one_tap: Pointer
-    per_tap: Pointer
+    def __init__(self, job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+        self.job, self.isa, self.dtype = job, isa, dtype
+        self.a, self.a_start = tensor_of(job, "a", constant(0))
+        self.extended = described_at(job.extended_words)
+        across = (self.a.channels + job.block_channels - 1) // job.block_channels
+        self.channel, self.pixel = number % across * job.block_channels, number // across * job.task_pixels
+        self.channels = minimum(self.a.channels - self.channel, job.block_channels)
+        self.end_pixel = minimum(self.pixel + job.task_pixels, job.pixels)
+        self.inner, self.taps = self.a.channels_inner != 0, self.a.taps
+        self.dense_pitch = select(self.inner, job.block_channels, job.block_pixels + PITCH_MULTIPLE)
+        self.window_pitch = select(self.inner, job.block_channels, job.block_span) * self.extended.taps
+
+        sizes = scratch_parts(job, self.extended.taps, self.taps, isa)
+        starts = [scratch + at for at in itertools.accumulate(sizes[:-1], initial=constant(0))]
+        self.halves, self.windows, self.dense, self.per_tap, self.spots, self.tap_offsets = (
+            start.to(kind) for start, kind in zip(starts, (I16, F32, F32, F32, I64, I64), strict=True)
+        )
+        table = Pointer(job.tap_words, I64)
+        tap_pitch = select(self.inner, self.channels, job.block_span)
+        for tap in loop(0, self.taps):
+            shift = table[2 * tap + 1] * select(self.inner, self.window_pitch, 1)
+            self.tap_offsets[tap] = table[2 * tap] * tap_pitch + shift
+
+    def blocks(self) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop that fills `windows` and `spots`. Gives the first pixel, and the counts of pixels and spots."""
+        for pixel in loop(self.pixel, self.end_pixel, self.job.block_pixels):
+            pixels = minimum(self.end_pixel - pixel, self.job.block_pixels)
+            start = place_of(self.a, pixel)
+            first, count = self._in_extended(start), Variable(0)
+            span = self._in_extended(place_of(self.a, pixel + pixels - 1)) + 1 - first + self.job.halo
+            pitch = select(self.inner, self.window_pitch, self.job.block_span)
+            self._widen(self.extended, self.a_start, first, span, self.windows, pitch)
+            for before, length, place in stretches(self.a, start, pixels):
+                corner = self._in_extended(place) - first
+                for at in loop(0, length, select(self.inner, 1, self.isa.lanes)):
+                    spot = self.spots + count.value * SPOT_WORDS
+                    spot[0] = (corner + at) * select(self.inner, self.window_pitch, 1)
+                    spot[1] = (before + at) * select(self.inner, self.dense_pitch, 1)
+                    spot[2] = minimum(length - at, self.isa.lanes)
+                    count.value += 1
+            yield pixel, pixels, count.value
+
+    def _in_extended(self, place: Sequence[Value]) -> Value:
+        e = self.extended
+        return ((place[0] * e.pixels1 + place[1]) * e.pixels2 + place[2]) * e.pixels3 + place[3]
+
+    def widen_b(self, pixel: Value, pixels: Value, to: Pointer, pitch: Value) -> None:
+        self._widen(*tensor_of(self.job, "b", constant(0)), pixel, pixels, to, pitch)
+
+    def _widen(self, d: Record, start: Pointer, pixel: Value, pixels: Value, to: Pointer, pitch: Value) -> None:
+        source, positions = start + self.channel * d.channel_stride, self.channels * d.taps
+        gather(d, source, self.channels, pixel, pixels, constant(0), positions, self.halves, pitch, self.isa)
+        for row in loop(0, select(self.inner, pixels, positions) * pitch, pitch):
+            for at in loop(row, row + select(self.inner, positions, pixels), self.isa.lanes):
+                (to + at).store(load_floats(self.halves + at, self.dtype, self.isa))
+
+    def finish(self, pixel: Value, pixels: Value, sums: Pointer, pitch: Value) -> None:
+        by_pixel, by_channel = (pixel, pixels), (self.channel, self.channels)
+        pairs = zip((*by_pixel, *by_channel), (*by_channel, *by_pixel), strict=True)
+        row, rows, column, columns = (select(self.inner, *pair) for pair in pairs)
+        out, start = tensor_of(self.job, "out", constant(0))
+        finish(out, start, self.job.bias, row, rows, column, columns, sums, pitch, self.dtype, self.isa)
 
 
-def _task(job: Record, number: Value, scratch: Pointer) -> _Task:
-    a, _ = tensor_of(job, "a", constant(0))
-    across = (a.channels + job.block_channels - 1) // job.block_channels
-    channel, pixel = number % across * job.block_channels, number // across * job.task_pixels
-    inner, size = a.channels_inner != 0, job.block_pixels * job.block_channels
-    one_tap = (scratch.to(I16) + size * a.taps).to(F32)
-    return _Task(
-        *(channel, minimum(a.channels - channel, job.block_channels)),
-        *(pixel, minimum(pixel + job.task_pixels, job.pixels)),
-        *(inner, select(inner, job.block_channels, job.block_pixels), a.taps),
-        *(scratch.to(I16), one_tap, one_tap + size),
-    )
-
-
-def _gather(job: Record, name: str, task: _Task, pixel: Value, pixels: Value, to: Pointer, isa: Isa) -> Value:
-    """A task's channels, with the taps that the operand has. Returns the distance between those taps."""
-    d, start = tensor_of(job, name, constant(0))
-    block = (task.channels, pixel, pixels, constant(0), task.channels * d.taps)
-    pitch = select(task.inner, task.pitch * d.taps, task.pitch)
-    gather(d, start + task.channel * d.channel_stride, *block, to, pitch, isa)
-    return select(task.inner, task.channels, task.pitch)
-
-
-def _finish(
-    job: Record, task: _Task, pixel: Value, pixels: Value, sums: Pointer, pitch: Value, dtype: torch.dtype, isa: Isa
-) -> None:
-    by_pixel, by_channel = (pixel, pixels), (task.channel, task.channels)
-    pairs = zip((*by_pixel, *by_channel), (*by_channel, *by_pixel), strict=True)
-    row, rows, column, columns = (select(task.inner, *pair) for pair in pairs)
-    out, start = tensor_of(job, "out", constant(0))
-    finish(out, start, job.bias, row, rows, column, columns, sums, pitch, dtype, isa)
-
-
-def _zeros(isa: Isa) -> list[Variable]:
-    return [Variable(constant(0.0, F32, isa.lanes)) for _ in range(_VECTORS)]
-
-
-@kernel(Call, Operands, Blocks)
+@kernel(Call, Operands, Tables, Blocks)
 def filtered(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
-    """Each pixel's sum over its taps of A times the weight, B."""
-    task, lanes = _task(job, number, scratch), isa.lanes
-    weights, sums = task.per_tap, task.one_tap
-    # The weight's pixels are A's taps: [tap][channel] if channels are inner, and otherwise [channel][tap].
-    b, start = tensor_of(job, "b", constant(0))
-    block = (task.channels, constant(0), task.taps, constant(0), task.channels)
-    weight_pitch = select(task.inner, task.pitch, task.taps)
-    gather(b, start + task.channel * b.channel_stride, *block, task.windows, weight_pitch, isa)
-    for at in loop(0, task.taps * job.block_channels, lanes):
-        (weights + at).store(load_floats(task.windows + at, dtype, isa))
+    """Each pixel's sum over its taps of A times the weight, B, whose own pixels are those taps."""
+    task, lanes = _Task(job, number, scratch, isa, dtype), isa.lanes
+    weights = task.per_tap
+    task.widen_b(constant(0), task.taps, weights, select(task.inner, job.block_channels, task.taps))
 
-    for pixel in loop(task.pixel, task.end_pixel, job.block_pixels):
-        pixels = minimum(task.end_pixel - pixel, job.block_pixels)
-        tap_stride = _gather(job, "a", task, pixel, pixels, task.windows, isa)
+    def filter_spots(first: Value, last: Value, channel: Value, inner: bool) -> None:
+        spots = [task.spots + minimum(first + i, last) * SPOT_WORDS for i in range(_SPOTS)]
+        windows = task.windows + (channel if inner else channel * task.window_pitch)
+        sources = [windows + spot[0] for spot in spots]
+        totals = [Variable(constant(0.0, F32, lanes)) for _ in spots]
+        for tap in loop(0, task.taps):
+            if inner:
+                weight = (weights + (tap * job.block_channels + channel)).load(lanes)
+            else:
+                weight = weights[channel * task.taps + tap]
+            offset = task.tap_offsets[tap]
+            for total, source in zip(totals, sources, strict=True):
+                total.value = fma((source + offset).load(lanes), weight, total.value)
+        # In order, so that a vector which runs past its row is overwritten by the next.
+        sums = task.dense + (channel if inner else channel * task.dense_pitch)
+        for total, spot in zip(totals, spots, strict=True):
+            (sums + spot[1]).store(total.value)
+
+    for pixel, pixels, count in task.blocks():
         for inner in either(task.inner):
-            for line in loop(0, pixels if inner else task.channels):
-                for at in loop(0, task.channels if inner else pixels, _VECTORS * lanes):
-                    totals = _zeros(isa)
-                    for tap in loop(0, task.taps):
-                        source = task.windows + (line * task.taps * task.pitch + tap * tap_stride + at)
-                        for i, total in enumerate(totals):
-                            if inner:
-                                weight = (weights + (tap * task.pitch + at + i * lanes)).load(lanes)
-                            else:
-                                weight = weights[line * task.taps + tap]
-                            total.value = fma(load_floats(source + i * lanes, dtype, isa), weight, total.value)
-                    for i, total in enumerate(totals):
-                        (sums + (line * task.pitch + at + i * lanes)).store(total.value)
-        _finish(job, task, pixel, pixels, sums, task.pitch, dtype, isa)
+            if inner:
+                for first in loop(0, count, _SPOTS):
+                    for channel in loop(0, task.channels, lanes):
+                        filter_spots(first, count - 1, channel, inner)
+            else:
+                for channel in loop(0, task.channels):
+                    for first in loop(0, count, _SPOTS):
+                        filter_spots(first, count - 1, channel, inner)
+        task.finish(pixel, pixels, task.dense, task.dense_pitch)
 
 
-@kernel(Call, Operands, Blocks)
+@kernel(Call, Operands, Tables, Blocks)
 def summed(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
     """Each tap's sum over all pixels of A times B: a weight's gradient. Without B, a bias's gradient."""
-    task, lanes = _task(job, number, scratch), isa.lanes
-    factors, sums = task.one_tap.to(I16), task.per_tap
-    size = job.block_pixels * job.block_channels
+    task, lanes = _Task(job, number, scratch, isa, dtype), isa.lanes
+    sums = task.per_tap  # [tap][channel] if channels are inner, and otherwise [channel][tap][lane]
     for at in loop(0, job.block_channels * task.taps * select(task.inner, 1, lanes), lanes):
         (sums + at).store(constant(0.0, F32, lanes))
     with when(job.b == 0):
-        one = narrow(constant(1.0, F32, lanes), dtype, isa)
-        for at in loop(0, size, lanes):
-            (factors + at).store(one)
+        for at in loop(0, job.block_channels * (job.block_pixels + PITCH_MULTIPLE), lanes):
+            (task.dense + at).store(constant(1.0, F32, lanes))
 
-    def add_products(totals: list[Variable], windows: Pointer, factor: Pointer) -> None:
+    def sum_taps(first: Value, taps: int, count: Value, channel: Value, inner: bool) -> None:
+        windows = task.windows + (channel if inner else channel * task.window_pitch)
+        factors = task.dense + (channel if inner else channel * task.dense_pitch)
+        sources = [windows + task.tap_offsets[first + i] for i in range(taps)]
+        totals = [Variable(constant(0.0, F32, lanes)) for _ in sources]
+        for at in loop(0, count * SPOT_WORDS, SPOT_WORDS):
+            window, factor = task.spots[at], (factors + task.spots[at + 1]).load(lanes)
+            for whole in (True,) if inner else either(task.spots[at + 2] == lanes):
+                for total, source in zip(totals, sources, strict=True):
+                    added = fma((source + window).load(lanes), factor, total.value)
+                    if not whole:  # what lies past the row may be infinite, so a factor of 0 would not do
+                        added = select(lane_numbers(lanes) < task.spots[at + 2].to(I32), added, total.value)
+                    total.value = added
         for i, total in enumerate(totals):
-            first, second = (load_floats(source + i * lanes, dtype, isa) for source in (windows, factor))
-            total.value = fma(first, second, total.value)
+            tap = first + i
+            slot = sums + (tap * job.block_channels + channel if inner else (channel * task.taps + tap) * lanes)
+            slot.store(slot.load(lanes) + total.value)
 
-    for pixel in loop(0, job.pixels, job.block_pixels):
-        pixels = minimum(job.pixels - pixel, job.block_pixels)
-        with when(pixels < job.block_pixels):  # vectors along pixels will run past the last one
-            clear(task.windows, size * task.taps, isa)
-            with when(job.b != 0):
-                clear(factors, size, isa)
-        tap_stride = _gather(job, "a", task, pixel, pixels, task.windows, isa)
+    for pixel, pixels, count in task.blocks():
         with when(job.b != 0):
-            _gather(job, "b", task, pixel, pixels, factors, isa)
+            task.widen_b(pixel, pixels, task.dense, task.dense_pitch)
         for inner in either(task.inner):
-            for outer in loop(0, task.channels, _VECTORS * lanes if inner else 1):
-                for tap in loop(0, task.taps):
-                    totals = _zeros(isa)
-                    for along in loop(0, pixels, 1 if inner else _VECTORS * lanes):
-                        line, at = (along, outer) if inner else (outer, along)
-                        windows = task.windows + (line * task.taps * task.pitch + tap * tap_stride + at)
-                        add_products(totals, windows, factors + (line * task.pitch + at))
-                    vectors = [total.value for total in totals]
-                    slot = sums + (tap * task.pitch + outer if inner else (outer * task.taps + tap) * lanes)
-                    for i, vector in enumerate(vectors if inner else [sum(vectors[1:], vectors[0])]):
-                        (slot + i * lanes).store((slot + i * lanes).load(lanes) + vector)
+            for channel in loop(0, task.channels, lanes if inner else 1):
+                for first, taps in _tap_groups(task.taps):
+                    sum_taps(first, taps, count, channel, inner)
 
     for at in loop(0, select(task.inner, 0, task.channels * task.taps)):
         sums[at] = (sums + at * lanes).load(lanes).sum()
-    _finish(job, task, constant(0), task.taps, sums, select(task.inner, task.pitch, task.taps), dtype, isa)
+    task.finish(constant(0), task.taps, sums, select(task.inner, job.block_channels, task.taps))
+
+
+def _tap_groups(taps: Value) -> Iterator[tuple[Value, int]]:
+    """Loops over the taps in groups, the largest first."""
+    done = constant(0)
+    for size in _TAP_GROUPS:
+        end = taps - (taps - done) % size
+        for first in loop(done, end, size):
+            yield first, size
+        done = end

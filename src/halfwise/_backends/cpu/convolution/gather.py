@@ -46,7 +46,7 @@ def gather(
     d = described
     inner = d.channels_inner != 0
     with when(d.is_padded != 0):
-        clear(block, select(inner, pixels, positions) * pitch, isa)
+        _clear(block, select(inner, pixels, positions) * pitch, isa)
     start = place_of(d, first_pixel)
     pixel_stride = d.step3 * d.stride3
     pixel_pitch, position_pitch = select(inner, pitch, 1), select(inner, 1, pitch)
@@ -93,7 +93,7 @@ def _taps(
         )
 
 
-def clear(block: Pointer, halves: Value, isa: Isa) -> None:
+def _clear(block: Pointer, halves: Value, isa: Isa) -> None:
     for at in loop(0, halves, 2 * isa.lanes):
         (block + at).store(constant(0, I16, 2 * isa.lanes))
 

@@ -15,7 +15,7 @@ import torch
 
 from ..isa import Isa
 from ..jit import Kernel, Schedule
-from . import depthwise, implicit
+from . import depthwise, halo, implicit
 from .operand import Axis, Operand, operand, plain
 from .shapes import Settings, Strided
 
@@ -28,7 +28,7 @@ class Target(NamedTuple):
 
 class Launch(NamedTuple):
     bound: Callable[..., None]
-    swapped: bool
+    swapped: bool  # whether the windows are B
     words: Sequence[object]  # which the kernel reads by address
 
     def run(self, windows: int, factor: int, out: int, bias: int) -> None:
@@ -76,20 +76,23 @@ def weight_gradient(
     groups = settings.groups
     windows, factor = _windows(image, weight, features, settings), _pixels(features, groups)
     filters = _Filters(weight.strides[1], weight.strides[0], _plain_axes(weight)[1:])
-    if _is_depthwise(windows, factor, groups):
+    if windows.channels == factor.channels == 1:
         out = operand(filters.taps, 1, weight.strides[0])
-        return Pass([_depthwise(windows, factor, out, groups, True, target)])
+        if launch := _depthwise(windows, factor, out, groups, True, target):
+            return Pass([launch])
     out = filters.matching(windows, factor.channels)._replace(channels_inner=False)
     sizes = (groups, factor.channels, windows.window, windows.pixels)
     product, schedule = implicit.cut(*sizes, (True, True), target.threads, target.isa)
     kernel = implicit.implicit(target.isa, target.dtype)
-    return Pass([_bind(kernel, schedule, (windows, factor, out), product, swapped=True)])
+    return Pass([_bind(kernel, schedule, [each.words() for each in (factor, windows, out)], product, swapped=True)])
 
 
 def bias_gradient(grad: Strided, target: Target) -> Pass:
     channels = grad.shape[1]
     each = _pixels(grad, channels)
-    return Pass([_depthwise(each, each, operand([], 1, 1), channels, True, target)])
+    launch = _depthwise(each, each, operand([], 1, 1), channels, True, target)
+    assert launch, "a block without taps always fits"
+    return Pass([launch])
 
 
 class _Filters(NamedTuple):
@@ -147,39 +150,40 @@ def _phases(
     return phases
 
 
-def _is_depthwise(windows: Operand, other: Operand, groups: int) -> bool:
-    return groups > 1 and windows.channels == other.channels == 1 and windows.taps <= depthwise.MAX_TAPS
-
-
 def _filter(windows: Operand, filters: _Filters, out: Operand, groups: int, target: Target) -> Launch:
     """Each pixel's sum over its window. The product is turned so that its columns lie along memory."""
     weight = filters.matching(windows, out.channels)
-    if _is_depthwise(windows, out, groups):
-        return _depthwise(windows, weight, out, groups, False, target)
+    is_depthwise = windows.channels == out.channels == 1
+    if is_depthwise and (launch := _depthwise(windows, weight, out, groups, False, target)):
+        return launch
     by_pixel = out.channels_inner
     sides = (out.pixels, out.channels) if by_pixel else (out.channels, out.pixels)
     sums_pixels = (not by_pixel, by_pixel)
     product, schedule = implicit.cut(groups, *sides, windows.window, sums_pixels, target.threads, target.isa)
     kernel = implicit.implicit(target.isa, target.dtype)
-    return _bind(kernel, schedule, (windows, weight, out), product, swapped=not by_pixel)
+    operands = (windows, weight, out) if by_pixel else (weight, windows, out)
+    return _bind(kernel, schedule, [each.words() for each in operands], product, swapped=not by_pixel)
 
 
 def _depthwise(
     windows: Operand, factor: Operand, out: Operand, groups: int, sums_pixels: bool, target: Target
-) -> Launch:
+) -> Launch | None:
     inner = operand(windows.axes, groups, windows.group_stride).channels_inner
     operands = [
         each._replace(channels=groups, channel_stride=each.group_stride, channels_inner=inner)
         for each in (windows, factor, out)
     ]
-    blocks, schedule = depthwise.cut(operands[0], sums_pixels, target.threads, target.isa)
-    definition = depthwise.summed if sums_pixels else depthwise.filtered
-    return _bind(definition(target.isa, target.dtype), schedule, operands, blocks, swapped=False)
+    layout = halo.lay_out(operands[0], sums_pixels, target.threads, target.isa)
+    if layout is None:
+        return None
+    kernel = (depthwise.summed if sums_pixels else depthwise.filtered)(target.isa, target.dtype)
+    tables = [*(each.words() for each in (*operands, layout.extended)), layout.taps]
+    return _bind(kernel, layout.schedule, tables, layout.blocks, swapped=False)
 
 
 def _bind(
-    kernel: Kernel, schedule: Schedule, operands: Sequence[Operand], sizes: Sequence[int], swapped: bool
+    kernel: Kernel, schedule: Schedule, tables: Sequence[list[int]], sizes: Sequence[int], swapped: bool
 ) -> Launch:
-    """The operands are the windows, their factor and the output. `swapped` makes the factor A."""
-    words = [array.array("q", operands[i].words()) for i in ((1, 0, 2) if swapped else (0, 1, 2))]
+    """The kernel's last arguments are the addresses of `tables`, and then `sizes`."""
+    words = [array.array("q", table) for table in tables]
     return Launch(kernel.bind(schedule, (*(each.buffer_info()[0] for each in words), *sizes)), swapped, words)
