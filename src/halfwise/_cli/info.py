@@ -27,6 +27,9 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         "kernels": f"{row.name}: {row.lanes} floats a vector, a tile of {row.tile_rows}×{row.tile_columns}",
         "features": " ".join(name for name in _RELEVANT_FEATURES if name in isa.cpu_features()),
         "native products": " and ".join(native) + ", through oneDNN" if native else "none",
+        "convolutions": ", ".join(
+            f"{name} by {'oneDNN' if name in native else 'halfwise'}" for name in names
+        ),
         "thread pool": "PyTorch's" if threads.parallel_for_address() else "not found: kernels use one thread",
         "compile cache": str(cache.directory() or "none"),
     }

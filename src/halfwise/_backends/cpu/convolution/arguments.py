@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..jit import I16, Pointer, Record, Value
+from ..jit import I16, Pointer, Record, Value, select
 from .operand import described_at
 
 
@@ -27,3 +27,8 @@ def tensor_of(job: Record, name: str, group: Value) -> tuple[Record, Pointer]:
     """In generated code, the operand "a", "b" or "out", and the start of one of its groups."""
     described = described_at(getattr(job, f"{name}_words"))
     return described, Pointer(getattr(job, name), I16) + (described.offset + group * described.group_stride)
+
+
+def bias_of(job: Record, out: Record, group: Value) -> Value:
+    """In generated code, the address of a group's biases, or 0."""
+    return select(job.bias != 0, job.bias + group * out.channels * 2, 0)

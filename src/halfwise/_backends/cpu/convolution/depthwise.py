@@ -54,7 +54,7 @@ class _Task:
     """Some channels by some pixels, in generated code, and its scratch memory.
 
     `windows` is [pixel][tap][channel] if channels are inner, and otherwise [channel][tap][pixel]. So is
-    `dense`, which has one tap and no halo. A spot is a vector's worth of pixels, or one if channels are inner.
+    `dense`, which has one tap and no halo. A spot is a vector of pixels, or one if channels are inner.
     """
 
     def __init__(self, job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
@@ -81,7 +81,7 @@ class _Task:
             self.tap_offsets[tap] = table[2 * tap] * tap_pitch + shift
 
     def blocks(self) -> Iterator[tuple[Value, Value, Value]]:
-        """A loop that fills `windows` and `spots`. Gives the first pixel, and the counts of pixels and spots."""
+        """A loop that fills `windows` and `spots`. Gives the first pixel, and how many of each."""
         for pixel in loop(self.pixel, self.end_pixel, self.job.block_pixels):
             pixels = minimum(self.end_pixel - pixel, self.job.block_pixels)
             start = place_of(self.a, pixel)
@@ -106,7 +106,9 @@ class _Task:
     def widen_b(self, pixel: Value, pixels: Value, to: Pointer, pitch: Value) -> None:
         self._widen(*tensor_of(self.job, "b", constant(0)), pixel, pixels, to, pitch)
 
-    def _widen(self, d: Record, start: Pointer, pixel: Value, pixels: Value, to: Pointer, pitch: Value) -> None:
+    def _widen(
+        self, d: Record, start: Pointer, pixel: Value, pixels: Value, to: Pointer, pitch: Value
+    ) -> None:
         source, positions = start + self.channel * d.channel_stride, self.channels * d.taps
         gather(d, source, self.channels, pixel, pixels, constant(0), positions, self.halves, pitch, self.isa)
         for row in loop(0, select(self.inner, pixels, positions) * pitch, pitch):
@@ -185,7 +187,9 @@ def summed(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.
                     total.value = added
         for i, total in enumerate(totals):
             tap = first + i
-            slot = sums + (tap * job.block_channels + channel if inner else (channel * task.taps + tap) * lanes)
+            slot = sums + (
+                tap * job.block_channels + channel if inner else (channel * task.taps + tap) * lanes
+            )
             slot.store(slot.load(lanes) + total.value)
 
     for pixel, pixels, count in task.blocks():

@@ -9,7 +9,6 @@ from ..jit import (
     Record,
     Value,
     constant,
-    either,
     loop,
     maximum,
     minimum,
@@ -23,7 +22,7 @@ from .operand import place_of, stretches
 
 # A block's rows are a multiple of this many halves apart: a cache line, and the widest vector.
 PITCH_MULTIPLE = 32
-_ROWS_AHEAD = 4
+_ROWS_AHEAD = 8
 
 
 @subroutine

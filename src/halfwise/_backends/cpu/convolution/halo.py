@@ -8,19 +8,20 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+from ...._sizes import ceil_div, even_block, share
 from ..isa import Isa
 from ..jit import CACHE_LINE, Schedule
 from .gather import PITCH_MULTIPLE
 from .operand import Axis, Operand
-from .partition import ceil_div, even_share, share, worker_count
+from .partition import worker_count
 
 # A spot is three words: where a vector of pixels is in the windows and in a dense block, and its length.
 SPOT_WORDS = 3
 
 # In pixels. Along a dimension that would take the halo past this, each tap is gathered on its own.
 _MAX_HALO = 1024
-# A block's widened windows, where the halo allows: half of the smallest L2 cache.
-_BLOCK_FLOATS = 1 << 15
+# A block's widened windows, where the halo allows: the smallest L2 cache.
+_BLOCK_FLOATS = 1 << 16
 _MAX_SCRATCH_BYTES = 1 << 22
 # A multiply-add here takes about the time of this many in a register tile.
 _COST_OF_A_TAP = 3
@@ -44,23 +45,28 @@ class Layout(NamedTuple):
 
 def lay_out(windows: Operand, sums_pixels: bool, threads: int, isa: Isa) -> Layout | None:
     """None if even a small block is too large. What affects a sum ignores the thread count."""
+    if 4 * isa.lanes * windows.taps > _MAX_SCRATCH_BYTES:
+        return None
     extended, taps = _extend(windows)
     halo = max(taps[1::2])
-    pixels = even_share(windows.pixels, min(max(4 * halo, 256), 1024), PITCH_MULTIPLE)
+    pixels = even_block(windows.pixels, min(max(4 * halo, 256), 1024), PITCH_MULTIPLE)
     span = share(_span(windows, extended, min(pixels, windows.pixels)) + halo, 1, PITCH_MULTIPLE)
-    workers = worker_count(_COST_OF_A_TAP * windows.pixels * windows.window, threads)
     # A cache line of channels, or enough rows to repay finding each.
     unit = PITCH_MULTIPLE if windows.channels_inner else 4
-    fitting = max(_BLOCK_FLOATS // (span * extended.taps * unit), 1) * unit
-    channels = min(even_share(windows.channels, fitting, unit), share(windows.channels, workers, unit))
+    channels = even_block(
+        windows.channels, max(_BLOCK_FLOATS // (span * extended.taps * unit), 1) * unit, unit
+    )
+    largest = Blocks(windows.pixels, halo, pixels, span, channels, windows.pixels)
+    scratch = sum(scratch_parts(largest, extended.taps, windows.taps, isa))
+    if scratch > _MAX_SCRATCH_BYTES:
+        return None
 
+    workers = worker_count(_COST_OF_A_TAP * windows.pixels * windows.window, threads)
+    channels = min(channels, share(windows.channels, workers, unit))
     channel_tasks = ceil_div(windows.channels, channels)
     task_pixels = share(windows.pixels, 1 if sums_pixels else ceil_div(4 * workers, channel_tasks), pixels)
     tasks = channel_tasks * ceil_div(windows.pixels, task_pixels)
-    blocks = Blocks(windows.pixels, halo, pixels, span, channels, task_pixels)
-    scratch = sum(scratch_parts(blocks, extended.taps, windows.taps, isa))
-    if scratch > _MAX_SCRATCH_BYTES:
-        return None
+    blocks = largest._replace(block_channels=channels, task_pixels=task_pixels)
     return Layout(extended, taps, blocks, Schedule(tasks, min(workers, tasks), scratch))
 
 
@@ -87,7 +93,9 @@ def _extend(windows: Operand) -> tuple[Operand, list[int]]:
         extra, phases = max(shift for shift, _ in moves), 1 + max(phase for _, phase in moves)
         if phases * (axis.pixels + extra) < axis.taps * axis.pixels and halo + extra * pitch <= _MAX_HALO:
             halo += extra * pitch
-            axis = axis._replace(pixels=axis.pixels + extra, taps=phases, dilation=1, origin=axis.origin + back)
+            axis = axis._replace(
+                pixels=axis.pixels + extra, taps=phases, dilation=1, origin=axis.origin + back
+            )
         else:
             moves = [(0, tap) for tap in range(axis.taps)]
         axes.insert(0, axis)

@@ -4,10 +4,12 @@ The loops, panels and register tile are those of `gemm`. Layouts are told apart 
 block, so that one compiled kernel serves every convolution and both of its gradients.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from ...._sizes import ceil_div, even_block
 from ..gemm.arguments import Order
 from ..gemm.pack import RUN, pack_across, pack_runs, pack_transposing, padded
 from ..gemm.tile import multiply_tiles
@@ -28,11 +30,11 @@ from ..jit import (
     switch,
     when,
 )
-from .arguments import Call, Operands, tensor_of
+from .arguments import Call, Operands, bias_of, tensor_of
 from .epilogue import finish
 from .gather import PITCH_MULTIPLE, gather
 from .operand import place_of, plain_offset
-from .partition import ceil_div, even_share, rectangle, worker_count
+from .partition import rectangle, worker_count
 
 
 class Product(NamedTuple):
@@ -52,17 +54,25 @@ def cut(
     groups: int, rows: int, columns: int, depth: int, sums_pixels: tuple[bool, bool], threads: int, isa: Isa
 ) -> tuple[Product, Schedule]:
     """K is never cut between tasks, and its blocks ignore the thread count, so threads affect no sum."""
-    workers = worker_count(groups * depth * max(rows, isa.tile_rows) * max(columns, isa.tile_columns), threads)
-    task_rows, task_columns = rectangle(groups, rows, columns, workers, isa)
-    block_depth = even_share(depth, isa.depth, PITCH_MULTIPLE)
-    tasks = groups * ceil_div(rows, task_rows) * ceil_div(columns, task_columns)
-    # With one block of K, one strip of sums is enough.
-    strips = isa.tile_rows if depth <= block_depth else task_rows * ceil_div(task_columns, isa.block_columns)
-    floats = (isa.block_columns + task_rows) * block_depth + strips * isa.block_columns + isa.lanes
-    return (
-        Product(rows, columns, depth, *sums_pixels, task_rows, task_columns, block_depth),
-        Schedule(tasks, min(workers, tasks), 2 * _block_halves(isa) + 4 * floats),
+    workers = worker_count(
+        groups * depth * max(rows, isa.tile_rows) * max(columns, isa.tile_columns), threads
     )
+    task_rows, task_columns = rectangle(groups, rows, columns, workers, isa)
+    product = Product(rows, columns, depth, *sums_pixels, task_rows, task_columns, block_depth(depth, isa))
+    tasks = groups * ceil_div(rows, task_rows) * ceil_div(columns, task_columns)
+    return product, Schedule(tasks, min(workers, tasks), scratch_bytes(product, isa))
+
+
+def block_depth(depth: int, isa: Isa) -> int:
+    return even_block(depth, isa.depth, PITCH_MULTIPLE)
+
+
+def scratch_bytes(p: Product, isa: Isa) -> int:
+    """A gathered block, packed B, packed A and the sums. With one block of K, one strip of sums is enough."""
+    blocks = ceil_div(p.task_columns, isa.block_columns)
+    sum_rows = isa.tile_rows if p.depth <= p.block_depth else p.task_rows * blocks
+    floats = (isa.block_columns + p.task_rows) * p.block_depth + sum_rows * isa.block_columns + isa.lanes
+    return 2 * _block_halves(isa) + 4 * floats
 
 
 def _block_halves(isa: Isa) -> int:
@@ -89,14 +99,14 @@ class _Side(NamedTuple):
     def block(
         self, line: Value, lines: Value, k: Value, depth: Value, room: Pointer, isa: Isa
     ) -> tuple[Pointer, Value]:
-        """A block with contiguous rows, and their pitch: in the tensor if it is one there, or else in `room`."""
+        """A block with contiguous rows, and their pitch: in the tensor if it can be, or else in `room`."""
         d, summed = self.described, self.sums_pixels != 0
         pixel, pixels = select(summed, k, line), select(summed, depth, lines)
         position, positions = select(summed, line, k), select(summed, lines, depth)
         place = place_of(d, pixel)
         in_tensor = (d.is_matrix != 0) & (place[3] + pixels <= d.pixels3)
         pitch = _pitch(select(self.is_along_depth, depth, lines))
-        with when((d.is_matrix == 0) | (place[3] + pixels > d.pixels3)):
+        with when(in_tensor == 0):
             gather(d, self.start, d.channels, pixel, pixels, position, positions, room, pitch, isa)
         corner = self.start + (plain_offset(d, place) + position * d.channel_stride)
         address = select(in_tensor, Value(corner.llvm), Value(room.llvm))
@@ -104,38 +114,50 @@ class _Side(NamedTuple):
         return Pointer(address.llvm, I16), select(in_tensor, stride, pitch)
 
 
+class Rectangle(NamedTuple):
+    top: Value
+    height: Value
+    left: Value
+    width: Value
+
+
 @kernel(Call, Operands, Product)
 def implicit(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
-    room = scratch.to(I16)
-    packed_b = (room + _block_halves(isa)).to(F32)
-    packed_a = packed_b + job.block_depth * isa.block_columns
-    all_sums = packed_a + job.block_depth * job.task_rows
-
     across = (job.columns + job.task_columns - 1) // job.task_columns
     down = (job.rows + job.task_rows - 1) // job.task_rows
     group = number // across // down
     top, left = number // across % down * job.task_rows, number % across * job.task_columns
     height, width = minimum(job.rows - top, job.task_rows), minimum(job.columns - left, job.task_columns)
+    out, start = tensor_of(job, "out", group)
+    for strip, sums in strips(job, group, Rectangle(top, height, left, width), scratch, dtype, isa):
+        finish(out, start, bias_of(job, out, group), *strip, sums, constant(isa.block_columns), dtype, isa)
+
+
+def strips(
+    job: Record, group: Value, task: Rectangle, scratch: Pointer, dtype: torch.dtype, isa: Isa
+) -> Iterator[tuple[Rectangle, Pointer]]:
+    """A loop over a rectangle's finished sums, a strip at a time. Their rows are `block_columns` apart."""
+    room = scratch.to(I16)
+    packed_b = (room + _block_halves(isa)).to(F32)
+    packed_a = packed_b + job.block_depth * isa.block_columns
+    all_sums = packed_a + job.block_depth * job.task_rows
     a = _Side(*tensor_of(job, "a", group), job.a_sums_pixels)
     b = _Side(*tensor_of(job, "b", group), job.b_sums_pixels)
-    out, out_start = tensor_of(job, "out", group)
-    bias = select(job.bias != 0, job.bias + group * out.channels * 2, 0)
 
     for k in loop(0, job.depth, job.block_depth):
         depth = minimum(job.depth - k, job.block_depth)
-        _pack_a(a, top, height, k, depth, room, packed_a, dtype, isa)
-        for column in loop(0, width, isa.block_columns):
-            columns = minimum(width - column, isa.block_columns)
-            _pack_b(b, left + column, columns, k, depth, room, packed_b, dtype, isa)
-            for row in loop(0, height, isa.tile_rows):
-                rows = minimum(height - row, isa.tile_rows)
+        _pack_a(a, task.top, task.height, k, depth, room, packed_a, dtype, isa)
+        for column in loop(0, task.width, isa.block_columns):
+            columns = minimum(task.width - column, isa.block_columns)
+            _pack_b(b, task.left + column, columns, k, depth, room, packed_b, dtype, isa)
+            for row in loop(0, task.height, isa.tile_rows):
+                rows = minimum(task.height - row, isa.tile_rows)
                 strip = column * job.task_rows + row * isa.block_columns
                 sums = all_sums + select(job.depth > job.block_depth, strip, 0)
                 operands = (packed_a + row * padded(depth), packed_b, columns, depth, sums, k > 0)
                 _multiply(operands, rows, a.is_along_depth, room, isa)
                 with when(k + depth == job.depth):
-                    place = (top + row, rows, left + column, columns)
-                    finish(out, out_start, bias, *place, sums, constant(isa.block_columns), dtype, isa)
+                    yield Rectangle(task.top + row, rows, task.left + column, columns), sums
 
 
 def _multiply(

@@ -13,7 +13,8 @@ from .. import isa
 from ..gemm import has_native_product
 from ..storage import address, check_storages, extent
 from . import passes
-from .passes import Pass, Target
+from .passes import Pass
+from .route import Target
 from .shapes import Settings, Strided, dense, describe
 
 _CPU = torch.device("cpu")
@@ -86,7 +87,7 @@ _UNPLANNED = _Plan([], [])
 def _planned(
     make: Callable[..., list[_Result | None] | None], tensors: Sequence[Tensor], given: Sequence[Any]
 ) -> _Plan | None:
-    arguments = [tuple(value) if type(value) is list else value for value in given]
+    arguments: list[Any] = [tuple(value) if type(value) is list else value for value in given]
     layouts = [(tensor.dtype, tensor.shape, tensor.stride()) for tensor in tensors]
     key = (*layouts, *arguments, isa.current(), torch.get_num_threads(), is_onednn_enabled())
     plan = _plans.get(key, _UNPLANNED)
@@ -110,6 +111,7 @@ def _plan(
     if described is None or any(tensor.dtype is not input.dtype for tensor in tensors):
         return None
     shape, settings = described
+    check_storages(input, weight)  # PyTorch may copy them as it chooses
     on_onednn, channels_last = stock.choice(input, weight, *settings)
     if on_onednn and has_native_product(input.dtype):
         return None

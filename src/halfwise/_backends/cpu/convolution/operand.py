@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..jit import I64, Pointer, Record, Value, Variable, minimum, repeat_while, select
+from .shapes import Strided
 
 # The dimensions that may have taps. Dimension 0 is the batch.
 SPATIAL = (1, 2, 3)
@@ -102,6 +103,37 @@ def operand(axes: Sequence[Axis], channels: int, channel_stride: int, offset: in
     else:  # where neither way is contiguous, the longer one has less overhead
         channels_inner = last.pixels < min(SHORTEST_RUN, channels) and all(axis.taps == 1 for axis in four)
     return Operand(four, offset, channels * channel_stride, channels, channel_stride, channels_inner)
+
+
+def unmerged(axes: Sequence[Axis], channels: int = 1, channel_stride: int = 0) -> Operand:
+    """With the batch as axis 0, the others last, and pixels inner."""
+    four = (axes[0], *(plain(1, 0),) * (4 - len(axes)), *axes[1:])
+    return Operand(four, 0, channels * channel_stride, channels, channel_stride, False)
+
+
+class Filters(NamedTuple):
+    """A weight, by which of its channels are summed over and which are written."""
+
+    summed_stride: int
+    written_stride: int
+    taps: Sequence[Axis]
+    group_stride: int | None = None  # if groups do not follow each other along the written channels
+
+    def matching(self, windows: Operand, written: int) -> Operand:
+        """With a pixel for each of the window's positions, in their order."""
+        summed = plain(windows.channels, self.summed_stride)
+        axes = [*self.taps, summed] if windows.channels_inner else [summed, *self.taps]
+        matrix = operand(axes, written, self.written_stride)
+        return matrix if self.group_stride is None else matrix._replace(group_stride=self.group_stride)
+
+
+def plain_axes(tensor: Strided) -> list[Axis]:
+    """All but the channels."""
+    return [plain(tensor.shape[i], tensor.strides[i]) for i in (0, *range(2, len(tensor.shape)))]
+
+
+def by_pixel(tensor: Strided, groups: int) -> Operand:
+    return operand(plain_axes(tensor), tensor.shape[1] // groups, tensor.strides[1])
 
 
 def described_at(address: Value) -> Record:

@@ -1,5 +1,6 @@
 """Cutting a convolution into tasks."""
 
+from ...._sizes import ceil_div, share
 from ..isa import Isa
 
 # Waking a thread takes a few microseconds, about the time of this many multiply-adds.
@@ -8,20 +9,6 @@ _WORK_PER_THREAD = 1 << 17
 _COST_OF_A_READ = 12
 # The side of the largest task. Its sums take 1 MiB.
 _MAX_TASK_SIDE = 512
-
-
-def ceil_div(size: int, parts: int) -> int:
-    return -(-size // parts)
-
-
-def share(size: int, parts: int, multiple: int) -> int:
-    """The least multiple of `multiple` that covers `size` in `parts` pieces."""
-    return ceil_div(size, parts * multiple) * multiple
-
-
-def even_share(size: int, limit: int, multiple: int) -> int:
-    """The same for the fewest pieces of at most about `limit`."""
-    return share(size, ceil_div(size, limit), multiple)
 
 
 def worker_count(multiply_adds: int, threads: int) -> int:

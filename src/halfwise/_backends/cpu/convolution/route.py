@@ -1,0 +1,153 @@
+"""Which kernel computes a sum. It follows from shape and layout, and never from a timing."""
+
+import array
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..gemm import Form, plan_product
+from ..gemm.skinny import MAX_ROWS
+from ..isa import Isa
+from ..jit import Kernel, Schedule
+from . import depthwise, halo, implicit, overlap_add
+from .operand import Filters, Operand, by_pixel, operand, plain, plain_axes, unmerged
+from .shapes import Settings, Strided
+
+# Fewer lines than this leave most of a register tile empty.
+_FEW = 16
+# More phases than a stride of 3 × 3 has each cost a launch, and a pass over the features.
+_MANY_PHASES = 9
+
+
+class Target(NamedTuple):
+    dtype: torch.dtype
+    isa: Isa
+    threads: int
+
+
+class Launch(NamedTuple):
+    bound: Callable[..., None]
+    swapped: bool  # whether the windows are B
+    words: Sequence[object]  # which the kernel reads by address
+
+    def run(self, windows: int, factor: int, out: int, bias: int) -> None:
+        """On checked addresses. `windows` is the tensor that is read through the taps."""
+        if self.swapped:
+            windows, factor = factor, windows
+        self.bound(windows, factor, out, bias)
+
+
+def over_windows(windows: Operand, filters: Filters, out: Operand, groups: int, target: Target) -> Launch:
+    """Each pixel's sum over its window. The product is turned so that its columns lie along memory."""
+    weight = filters.matching(windows, out.channels)
+    is_depthwise = windows.channels == out.channels == 1
+    if is_depthwise and (launch := _depthwise(windows, weight, out, groups, False, target)):
+        return launch
+    suits_gemm = groups == 1 and (out.channels_inner or out.pixels <= MAX_ROWS)
+    if suits_gemm and (launch := _plain_product(windows, weight, out, target)):
+        return launch
+    if out.channels_inner:
+        return _implicit(windows, weight, out, groups, (False, True), target)
+    return _implicit(weight, windows, out, groups, (True, False), target)._replace(swapped=True)
+
+
+def over_pixels(windows: Operand, factor: Operand, out: Filters, groups: int, target: Target) -> Launch:
+    """Each window position's sum over all pixels, times each of the factor's channels."""
+    if windows.channels == factor.channels == 1:
+        each_channel = operand(out.taps, 1, out.written_stride)
+        if launch := _depthwise(windows, factor, each_channel, groups, True, target):
+            return launch
+    matrix = out.matching(windows, factor.channels)._replace(channels_inner=False)
+    return _implicit(factor, windows, matrix, groups, (True, True), target)._replace(swapped=True)
+
+
+def channel_sums(tensor: Strided, target: Target) -> Launch:
+    """To be run without a factor."""
+    each = by_pixel(tensor, tensor.shape[1])
+    launch = _depthwise(each, each, operand([], 1, 1), tensor.shape[1], True, target)
+    assert launch, "a block without taps always fits"
+    return launch
+
+
+def by_patches(
+    features: Strided, weight: Strided, image: Strided, settings: Settings, target: Target
+) -> Launch | None:
+    """An image from features by overlap and add, if that suits them."""
+    if not _suits_overlap_add(features, weight, settings):
+        return None
+    written, *taps = map(plain, weight.shape[1:], weight.strides[1:])
+    tap_major = written.stride == 1 and written.pixels >= _FEW  # so that the weight is read in place
+    shapes = (features.shape, weight.shape, image.shape)
+    layout = overlap_add.lay_out(*shapes, tap_major, settings, target.threads, target.isa)
+    if layout is None:
+        return None
+    a = by_pixel(features, settings.groups)
+    b = operand([*taps, written] if tap_major else [written, *taps], a.channels, weight.strides[0])
+    out = unmerged(plain_axes(image), weight.shape[1], image.strides[1])
+    tables = [each.words() for each in (a, b, out, *layout.views)]
+    kernel = overlap_add.overlap_add(target.isa, target.dtype)
+    return _bind(kernel, layout.schedule, tables, layout.sizes)
+
+
+def _suits_overlap_add(features: Strided, weight: Strided, settings: Settings) -> bool:
+    """Whether phases would have too few pixels or channels to repay gathering their operands."""
+    summed, written = weight.shape[0] // settings.groups, weight.shape[1]
+    if math.prod(map(min, settings.stride, weight.shape[2:])) > _MANY_PHASES and written < _FEW:
+        return True
+    if math.prod(weight.shape[2:]) == 1 or summed == written == 1:
+        return False
+    return math.prod(features.shape) // features.shape[1] < _FEW or (written < _FEW and summed >= 4 * written)
+
+
+def _implicit(
+    a: Operand, b: Operand, out: Operand, groups: int, sums_pixels: tuple[bool, bool], target: Target
+) -> Launch:
+    rows, depth = (a.window, a.pixels) if sums_pixels[0] else (a.pixels, a.window)
+    columns = b.window if sums_pixels[1] else b.pixels
+    product, schedule = implicit.cut(groups, rows, columns, depth, sums_pixels, target.threads, target.isa)
+    kernel = implicit.implicit(target.isa, target.dtype)
+    return _bind(kernel, schedule, [each.words() for each in (a, b, out)], product)
+
+
+def _plain_product(windows: Operand, weight: Operand, out: Operand, target: Target) -> Launch | None:
+    """By `gemm`, if all three are matrices: as with a 1 × 1 filter, or one as large as the image."""
+    if any(
+        axis.is_padded or (axis.taps > 1 and (axis.pixels > 1 or axis.dilation < 0)) for axis in windows.axes
+    ):
+        return None
+    taps = [plain(axis.taps, axis.dilation * axis.stride) for axis in windows.axes if axis.taps > 1]
+    window = Filters(windows.channel_stride, 0, taps).matching(windows, 1)
+    rows = operand([axis._replace(taps=1) for axis in windows.axes], 1, 0, windows.offset)
+    if any(each.offset or each.axes[-1].pixels != each.pixels for each in (rows, window, weight, out)):
+        return None
+    dtype, depth, shape = target.dtype, windows.window, (out.pixels, out.channels)
+    a = (dtype, (out.pixels, depth), (rows.axes[-1].stride, window.axes[-1].stride))
+    b = (dtype, (depth, out.channels), (weight.axes[-1].stride, weight.channel_stride))
+    result = (dtype, shape, (out.axes[-1].stride, out.channel_stride))
+    bias = (dtype, shape[1:], (1,))
+    plan = plan_product(Form.MM, a, b, bias, result, "none", target.isa, target.threads, False)
+    return plan and Launch(plan.run, False, ())
+
+
+def _depthwise(
+    windows: Operand, factor: Operand, out: Operand, groups: int, sums_pixels: bool, target: Target
+) -> Launch | None:
+    inner = operand(windows.axes, groups, windows.group_stride).channels_inner
+    operands = [
+        each._replace(channels=groups, channel_stride=each.group_stride, channels_inner=inner)
+        for each in (windows, factor, out)
+    ]
+    layout = halo.lay_out(operands[0], sums_pixels, target.threads, target.isa)
+    if layout is None:
+        return None
+    kernel = (depthwise.summed if sums_pixels else depthwise.filtered)(target.isa, target.dtype)
+    tables = [*(each.words() for each in (*operands, layout.extended)), layout.taps]
+    return _bind(kernel, layout.schedule, tables, layout.blocks)
+
+
+def _bind(kernel: Kernel, schedule: Schedule, tables: Sequence[list[int]], sizes: Sequence[int]) -> Launch:
+    """The kernel's last arguments are the addresses of `tables`, and then `sizes`."""
+    words = [array.array("q", table) for table in tables]
+    return Launch(kernel.bind(schedule, (*(each.buffer_info()[0] for each in words), *sizes)), False, words)
