@@ -28,6 +28,7 @@ LARGE = [
     Layer((1, 9, 5, 34, 35), (9, 1, 3, 3, 3), padding=1, groups=9),
     Layer((2, 9, 20, 20), (9, 1, 3, 3), padding=12, dilation=12, groups=9),
     Layer((1, 3, 150, 150), (12, 3, 7, 7), stride=2, padding=3),
+    Layer((2, 24, 70, 66), (3, 24, 3, 2), padding=[2, 1], dilation=[2, 1]),
     Layer((9, 400, 6), (400, 1, 900), stride=256, transposed=True),
     Layer((3, 20, 1, 1), (20, 150, 4, 4), transposed=True),
     Layer((2, 32, 9, 9), (32, 17, 3, 2), stride=3, dilation=2, transposed=True, output_padding=2, groups=2),

@@ -37,7 +37,7 @@ from .partition import worker_count
 from .shapes import Settings, Sizes, dense
 
 # The floats that a canvas should have, and may have. Neither depends on threads, so no sum's order does.
-_CANVAS_FLOATS = 1 << 15
+_CANVAS_FLOATS = 1 << 13
 _MAX_CANVAS_FLOATS = 1 << 19
 # Rows and columns of the product at a time.
 _SIDE = 384
@@ -78,9 +78,16 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    features: Sizes, weight: Sizes, image: Sizes, tap_major: bool, s: Settings, threads: int, isa: Isa
+    features: Sizes,
+    weight: Sizes,
+    image: Sizes,
+    tap_major: bool,
+    flipped: bool,
+    s: Settings,
+    threads: int,
+    isa: Isa,
 ) -> Layout | None:
-    """None if even a narrow band is too large."""
+    """None if even a narrow band is too large. `flipped` takes the taps in reverse."""
     reach = [(taps - 1) * dilation for taps, dilation in zip(weight[2:], s.dilation, strict=True)]
     full = [
         max((features[2 + i] - 1) * s.stride[i] + reach[i] + 1, s.padding[i] + image[2 + i])
@@ -89,7 +96,7 @@ def lay_out(
     taps, line_floats = math.prod(weight[2:]), math.prod(full[1:])
     channels = even_block(weight[1], isa.block_columns if tap_major else ceil_div(_SIDE, taps), 1)
     # A patch that straddles two bands is computed for both, so a band is many patches high.
-    lines = even_block(image[2], max(_CANVAS_FLOATS // (channels * line_floats), 4 * reach[0], 1), 1)
+    lines = even_block(image[2], max(_CANVAS_FLOATS // (channels * line_floats), 8 * reach[0], 1), 1)
     height = min(lines + 2 * reach[0], full[0])
     images = 1
     if lines == image[2]:
@@ -101,6 +108,8 @@ def lay_out(
     by_channel, by_image, *strides = canvas.strides
     corners = [plain(n, step * at) for n, step, at in zip(features[2:], s.stride, strides, strict=True)]
     moves = [plain(n, step * at) for n, step, at in zip(weight[2:], s.dilation, strides, strict=True)]
+    if flipped:
+        moves = [move._replace(origin=move.pixels - 1, step=-1) for move in moves]
     pixels = unmerged([plain(image[0], by_image), *map(plain, image[2:], strides)], channels, by_channel)
     each_channel = plain(weight[1], by_channel)
     views = (
@@ -214,7 +223,7 @@ def _add_patches(
         for i in loop(0, rows):
             source, target = (
                 sums + (i * isa.block_columns + before),
-                origin + (corners[i] + plain_offset(by_tap, place)),
+                origin + (corners[i] + by_tap.offset + plain_offset(by_tap, place)),
             )
             for at in loop(0, whole, isa.lanes):
                 (target + at).store((target + at).load(isa.lanes) + (source + at).load(isa.lanes))

@@ -22,6 +22,8 @@ class Pass(NamedTuple):
 
 def correlate(image: Strided, weight: Strided, features: Strided, settings: Settings, target: Target) -> Pass:
     """Features from an image."""
+    if launch := route.by_flipped_patches(image, weight, features, settings, target):
+        return Pass([launch])
     windows, out = _windows(image, weight, features, settings), by_pixel(features, settings.groups)
     return Pass([route.over_windows(windows, _filters(weight), out, settings.groups, target)])
 

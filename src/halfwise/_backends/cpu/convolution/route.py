@@ -77,10 +77,32 @@ def by_patches(
     """An image from features by overlap and add, if that suits them."""
     if not _suits_overlap_add(features, weight, settings):
         return None
+    return _overlap_add(features, weight, image, False, settings, target)
+
+
+def by_flipped_patches(
+    image: Strided, weight: Strided, features: Strided, settings: Settings, target: Target
+) -> Launch | None:
+    """Very few features from many channels. With a stride of 1, that is a spread with the taps reversed."""
+    written, summed, *taps = weight.shape
+    if settings.groups * max(settings.stride) > 1 or math.prod(taps) == 1 or written > min(4, summed // 8):
+        return None
+    sides = zip(taps, settings.dilation, settings.padding, strict=True)
+    padding = tuple((count - 1) * dilation - pad for count, dilation, pad in sides)
+    # Without padding, a small image has many more pixels than its features.
+    if min(padding) < 0 or math.prod(image.shape[2:]) > 2 * math.prod(features.shape[2:]):
+        return None
+    turned = Strided(*((sizes[1], sizes[0], *sizes[2:]) for sizes in weight))
+    return _overlap_add(image, turned, features, True, settings._replace(padding=padding), target)
+
+
+def _overlap_add(
+    features: Strided, weight: Strided, image: Strided, flipped: bool, settings: Settings, target: Target
+) -> Launch | None:
     written, *taps = map(plain, weight.shape[1:], weight.strides[1:])
     tap_major = written.stride == 1 and written.pixels >= _FEW  # so that the weight is read in place
     shapes = (features.shape, weight.shape, image.shape)
-    layout = overlap_add.lay_out(*shapes, tap_major, settings, target.threads, target.isa)
+    layout = overlap_add.lay_out(*shapes, tap_major, flipped, settings, target.threads, target.isa)
     if layout is None:
         return None
     a = by_pixel(features, settings.groups)
