@@ -51,6 +51,7 @@ SAMPLES = {
     **{f"nn.functional.{name}": f"{name} {name}_backward" for name in ("gelu", "silu", "mish")},
     **{name: name for name in ("sigmoid", "tanh", "erf")},
     "square": "pow",
+    **{f"nn.functional.conv{form}{n}d": "convolution_backward" for form in ("", "_transpose") for n in "123"},
     "native_layer_norm": "native_layer_norm_backward",
     "nn.functional.embedding": "embedding_dense_backward",
     "nn.functional.embedding_bag": "_embedding_bag_dense_backward",
@@ -82,6 +83,7 @@ SAMPLES = {
 
 # Operators, or single overloads, that no sample in op_db reaches: the file that tests each.
 ELSEWHERE = {
+    "_convolution": "tests/accelerate/test_convolution.py",  # the samples reach it where no mode sees it
     "lstm": "tests/accelerate/test_lstm.py",
     "scaled_dot_product_attention": "tests/accelerate/test_attention.py",  # with dropout
     "_coalesce": "tests/accelerate/test_sums_others.py",

@@ -1,7 +1,17 @@
 """`enable()`: which of PyTorch's own calls go to which kernel."""
 
 # Each of these lists the calls that it serves.
-from . import attention, elementwise, lstm, products, special, sums, traced_sums, widened  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    convolution,
+    elementwise,
+    lstm,
+    products,
+    special,
+    sums,
+    traced_sums,
+    widened,
+)
 from .switch import disable, enable, is_enabled
 
 __all__ = ["disable", "enable", "is_enabled"]
