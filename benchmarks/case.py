@@ -10,7 +10,7 @@ import torch
 
 from halfwise._accelerate import overrides
 
-OURS = "halfwise"
+OURS, STOCK = "halfwise", "stock half"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The share of a device copy's bandwidth that a GPU kernel should reach, if it only moves memory.
 GPU_BANDWIDTH_TARGET = 0.85

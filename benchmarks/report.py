@@ -6,6 +6,7 @@ from pathlib import Path
 
 from halfwise._cli.machine import describe_gpu, describe_machine
 
+from . import chart
 from .case import OURS
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -90,3 +91,5 @@ def record(suite, tables, gpu=None):
     RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
     PAGES.mkdir(exist_ok=True)
     (PAGES / f"{suite}.md").write_text(_page(suite, runs))
+    if suite == "models":  # the targets are set for AVX2
+        chart.draw(runs.get("avx2", runs[machine["kernels"]]), PAGES / "models.svg")

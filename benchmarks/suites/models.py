@@ -9,9 +9,8 @@ from halfwise._cli.timing import interleaved
 
 from .. import workloads as w
 from ..audit import audit, errors
-from ..case import DTYPES, OURS, Case, Table, enabled
+from ..case import DTYPES, OURS, STOCK, Case, Table, enabled
 
-STOCK = "stock half"
 # Stock half is timed once, and not in turns, if it takes this many times as long. It can take minutes.
 _FAR_SLOWER = 4
 
