@@ -1,7 +1,7 @@
 """float16 and bfloat16 in PyTorch, fast and right on any machine."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from . import special
 from ._accelerate import disable, enable, is_enabled
@@ -12,9 +12,17 @@ from ._ops.mlp import mlp
 from ._ops.regroup import regroup
 from ._ops.tabulate import tabulate
 
+if TYPE_CHECKING:
+    from ._checker import CheckError, Finding, Report, Thresholds, check
+
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckError",
+    "Finding",
+    "Report",
+    "Thresholds",
+    "check",
     "disable",
     "enable",
     "is_enabled",
@@ -28,9 +36,12 @@ __all__ = [
 ]
 
 _SUBMODULES = ("amp", "compat", "nn", "precision", "testing")
+_CHECKER_NAMES = ("CheckError", "Finding", "Report", "Thresholds", "check")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _CHECKER_NAMES:
+        return getattr(importlib.import_module(f"{__name__}._checker"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

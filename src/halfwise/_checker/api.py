@@ -1,0 +1,157 @@
+"""`check()` and its arguments."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..precision import NAMES
+from . import sites
+from .findings import Location
+from .ignore import Rule, matcher
+from .nested import tensors_in, walk
+from .report import Report
+from .runs import AS_IS, Job
+from .session import Progress, Session
+from .state import State
+from .thresholds import Thresholds
+
+DEFAULT_MODES = (
+    "float16",
+    "bfloat16",
+    "autocast-float16",
+    "autocast-bfloat16",
+    "cuda-autocast-float16",
+    "cuda-autocast-bfloat16",
+    "bf32",
+    "tf32",
+)
+
+
+def check(
+    target: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    modes: str | Iterable[str] | None = None,
+    backward: bool = True,
+    inputs: Iterable[Any] | None = None,
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    loss_scale: float = 1.0,
+    ignore: Rule | Iterable[Rule] | None = None,
+    thresholds: Thresholds | None = None,
+    _progress: Progress | None = None,
+) -> Report:
+    """Run `target(*args, **kwargs)` in float64 and in each reduced-precision mode, and say what breaks.
+
+    The target, its inputs, the random state and the precision flags are left as they were.
+
+    Args:
+        target: A function, module, `autograd.Function` or operator.
+        args: A tuple or list of positional arguments. Anything else is the only one.
+        modes: Names from `hw.precision.NAMES`, and `"as-is"`, which casts nothing. By default, all
+            but `"ieee"` and `"as-is"`.
+        backward: Whether to check the gradients too.
+        inputs: Several inputs in place of `args`. Each is a tuple of arguments, a dict of keyword
+            arguments or a lone argument, and each is also given `kwargs`.
+        loss_fn: Makes a scalar of the target's result. Without it, the upstream gradients are random.
+        loss_scale: Multiplies the loss, or the upstream gradients.
+        ignore: Accepted findings. Each is a kind; a glob pattern for the operator, module or location;
+            a dict of patterns by attribute; an earlier finding; or a function of a finding.
+        thresholds: Where rounding ends and a fault begins.
+    """
+    function = _function(target)
+    if not isinstance(backward, bool):
+        raise TypeError(f"check: backward must be True or False, but got {backward!r}")
+    if loss_fn is not None and not callable(loss_fn):
+        raise TypeError(f"check: loss_fn must be a function of the target's result, but got {loss_fn!r}")
+    if isinstance(loss_scale, bool) or not isinstance(loss_scale, int | float):
+        raise TypeError(f"check: loss_scale must be a number, but got {loss_scale!r}")
+    if not 0 < loss_scale < math.inf:
+        raise ValueError(f"check: loss_scale must be positive and finite, but got {loss_scale!r}")
+    if thresholds is not None and not isinstance(thresholds, Thresholds):
+        raise TypeError(f"check: thresholds must be a halfwise.Thresholds, but got {thresholds!r}")
+    names, is_ignored, calls = _modes(modes), matcher(ignore), _calls(args, kwargs, inputs)
+
+    state = State()
+    if (owner := _owner(target)) is not None:
+        state.add_module(owner, "")
+    for _, value in walk((calls, loss_fn)):
+        if isinstance(value, nn.Module):
+            state.add_module(value, type(value).__name__)
+    jobs = [
+        Job(function, *call, state, backward, loss_fn, loss_scale, backward and _leaves_choice_open(call))
+        for call in calls
+    ]
+    caller = sites.users_line(sites.stack()) or Location("<unknown>:0")
+    report = Report(_name(target), thresholds or Thresholds())
+    return Session(report, names, caller, is_ignored, _progress).check(jobs)
+
+
+def _function(target: Any) -> Callable[..., Any]:
+    if isinstance(target, type) and issubclass(target, nn.Module):
+        raise TypeError(f"check: target is the class {target.__name__}; pass an instance of it")
+    if isinstance(target, type | torch.autograd.Function) and hasattr(target, "apply"):
+        return target.apply
+    if not callable(target):
+        raise TypeError(
+            "check: target must be a function, module, autograd.Function or operator, "
+            f"but got {type(target).__name__}"
+        )
+    return target
+
+
+def _owner(target: Any) -> nn.Module | None:
+    while isinstance(target, functools.partial):
+        target = target.func
+    owner = target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def _name(target: Any) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+def _modes(modes: str | Iterable[str] | None) -> Sequence[str]:
+    if modes is None:
+        return DEFAULT_MODES
+    names = list(modes) if isinstance(modes, Iterable) and not isinstance(modes, str) else [modes]
+    known = (*NAMES, AS_IS)
+    for name in names:
+        if name not in known:
+            error = ValueError if isinstance(name, str) else TypeError
+            raise error(f"check: unknown mode {name!r}; the modes are {', '.join(known)}")
+    if not names:
+        raise ValueError("check: modes is empty, so nothing would be checked")
+    return list(dict.fromkeys(names))
+
+
+def _calls(args: Any, kwargs: Any, inputs: Any) -> list[tuple[tuple[Any, ...], dict[str, Any]]]:
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"check: kwargs must be a dict, but got {type(kwargs).__name__}")
+    shared = dict(kwargs or {})
+    if inputs is None:
+        return [(_positional(args), shared)]
+    if _positional(args):
+        raise ValueError("check: give either args or inputs, not both")
+    if isinstance(inputs, Tensor | Mapping | str) or not isinstance(inputs, Iterable):
+        raise TypeError(f"check: inputs must be a list with one entry for each call, but got {type(inputs).__name__}")
+    calls = [((), {**shared, **each}) if isinstance(each, Mapping) else (_positional(each), shared) for each in inputs]
+    if not calls:
+        raise ValueError("check: inputs is empty, so nothing would be checked")
+    return calls
+
+
+def _positional(args: Any) -> tuple[Any, ...]:
+    return tuple(args) if type(args) in (tuple, list) else (args,)
+
+
+def _leaves_choice_open(call: object) -> bool:
+    """Whether there are floating-point inputs, and the caller has not said which need gradients."""
+    reals = [tensor for tensor in tensors_in(call).values() if tensor.is_floating_point()]
+    return bool(reals) and not any(tensor.requires_grad for tensor in reals)

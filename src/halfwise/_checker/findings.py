@@ -1,0 +1,108 @@
+"""What the checker finds, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+KINDS = ("unsupported", "dtype-mismatch", "autocast", "overflow", "underflow", "nan", "precision")
+
+Phase = Literal["forward", "backward"]
+Severity = Literal["error", "note"]
+
+
+class Location(str):
+    """`file:line`."""
+
+    __slots__ = ()
+
+    @property
+    def file(self) -> str:
+        return self.rpartition(":")[0]
+
+    @property
+    def line(self) -> int:
+        return int(self.rpartition(":")[2])
+
+
+class Site(NamedTuple):
+    """Where an operator ran. In backward, the module and location are those of the forward call."""
+
+    op: str
+    module: str
+    location: Location
+    phase: Phase = "forward"
+    node: str = ""  # the autograd node that ran it
+    inside: Location | None = None  # the line in a custom function's backward
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.inside or self.location}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, in one mode.
+
+    Attributes:
+        kind: `unsupported`, `dtype-mismatch`, `autocast`, `overflow`, `underflow`, `nan` or `precision`.
+        severity: `"error"` or `"note"`.
+        op: The operator, such as `aten.mm`.
+        module: The path of the innermost module; empty for the target itself.
+        location: `file:line`, with the attributes `file` and `line`. In backward it is the forward line.
+        message: What happened, with the values.
+        hint: A fix to try.
+        values: The message's numbers, by name.
+        modules: Every module in which that line did the same.
+        input: The position in `inputs` of the first input that showed it.
+        drift: Whether this is accumulated error, with no single cause.
+    """
+
+    kind: str
+    severity: Severity
+    mode: str
+    phase: Phase
+    op: str
+    module: str
+    location: Location
+    message: str
+    hint: str
+    values: dict[str, float] = field(default_factory=dict, hash=False)
+    modules: tuple[str, ...] = ()
+    input: int = 0
+    drift: bool = False
+
+    @property
+    def cause(self) -> tuple[str, ...]:
+        """Equal for findings that one fix would cure."""
+        place = () if self.drift else (self.op, self.location)
+        return (self.kind, self.severity, self.phase, *place)
+
+
+@dataclass(eq=False)
+class Suspect:
+    """A local cause. Unless it has a `severity` from the start, it counts only if it reaches a result."""
+
+    kind: str
+    site: Site
+    message: str
+    hint: str
+    values: dict[str, float] = field(default_factory=dict)
+    severity: Severity | None = None
+    amplifies: bool = False
+
+    def finding(self, severity: Severity, mode: str, position: int, drift: bool = False) -> Finding:
+        site, message = self.site, self.message
+        if site.node:
+            message += f" (in {site.node}{f', at {site.inside}' if site.inside else ''})"
+        return Finding(
+            self.kind, severity, mode, site.phase, site.op, site.module, site.location, message, self.hint,
+            self.values, (site.module,), position, drift,
+        )  # fmt: skip
+
+
+def name_of(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def percent(error: float) -> str:
+    if error == float("inf"):
+        return "not finite"
+    return f"{100 * error:.2g}%" if error < 0.1 else f"{error:.0%}" if error < 100 else f"{error:.2g}×"

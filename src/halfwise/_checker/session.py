@@ -1,0 +1,195 @@
+"""The order of the runs for each input, and the report that they add up to."""
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+import torch
+
+from .. import precision
+from .._formats import HALF_DTYPES
+from ..precision._names import SETTINGS, Settings
+from . import failures
+from .findings import Finding, Location, Phase, Suspect, name_of
+from .measures import distance
+from .nested import tensors_in
+from .observer import Observer
+from .reference import Baseline, Reference
+from .report import Layer, Outcome, OutOfRange, Report, Status
+from .runs import AS_IS, Job, Run, run
+from .sites import Sites
+from .tracer import Tracer
+from .verdict import Verdict, compact, judge
+
+# Told, before each run, how many are done, how many there are, and the name of the next.
+Progress = Callable[[int, int, str], object]
+
+_PHASES: tuple[Phase, ...] = get_args(Phase)
+# A run can reveal a module that makes the next one get further.
+_DISCOVERIES = 8
+# float64 and float32 that differ by more than this did not compute the same thing.
+_DISAGREEMENT = 0.1
+
+
+class Session:
+    def __init__(
+        self,
+        report: Report,
+        modes: Sequence[str],
+        caller: Location,
+        is_ignored: Callable[[Finding], bool],
+        progress: Progress | None,
+    ) -> None:
+        self._report, self._modes, self._caller = report, modes, caller
+        self._is_ignored, self._progress = is_ignored, progress
+        self._findings: dict[tuple[object, ...], Finding] = {}
+        self._layers: dict[tuple[str, Phase], Layer] = {}
+        self._out_of_range: dict[tuple[str, str, Location, Phase], float] = {}
+        self._done = self._total = 0
+        report.outcomes = {mode: {phase: Outcome() for phase in _PHASES} for mode in modes}
+
+    def check(self, jobs: Sequence[Job]) -> Report:
+        self._total = len(jobs) * (2 + len(self._modes))
+        for position, job in enumerate(jobs):
+            self._check_input(job, position)
+            if self._report.failure is not None:
+                break
+        report = self._report
+        for (*_, ignored), finding in sorted(self._findings.items(), key=lambda item: item[1].severity):
+            (report.ignored if ignored else report.findings).append(finding)
+        report.layers = list(self._layers.values())
+        report.out_of_range = [
+            OutOfRange(*place, value, tuple(name_of(each) for each in HALF_DTYPES if value > torch.finfo(each).max))
+            for place, value in self._out_of_range.items()
+        ]
+        return report
+
+    def _starting(self, name: str) -> None:
+        if self._progress:
+            self._progress(self._done, self._total, name)
+        self._done += 1
+
+    def _sites(self, job: Job) -> Sites:
+        return Sites(job.state.paths, self._caller)
+
+    def _remark(self, text: str) -> None:
+        if text not in self._report.remarks:
+            self._report.remarks.append(text)
+
+    def _check_input(self, job: Job, position: int) -> None:
+        self._starting("float32")
+        expected, baseline = self._run_float32(job)
+        if expected.exception and job.differentiates_all:
+            # The target may not be differentiable in every input, such as a weight for each class.
+            job = dataclasses.replace(job, differentiates_all=False)
+            refusal = failures.summary(expected.exception)
+            expected, baseline = self._run_float32(job)
+            self._remark(f"The inputs' gradients are not checked, since asking for them raises {refusal}")
+        if expected.exception:
+            self._report.failure = "".join(traceback.format_exception(expected.exception))
+            return
+        if job.backward and expected.gradients is None:
+            self._remark("Backward is not checked, since no output has a gradient.")
+        self._starting("float64")
+        expected, name = self._choose_reference(job, expected, baseline)
+        for mode in self._modes:
+            self._starting(mode)
+            self._check_mode(job, position, mode, expected, name, baseline)
+
+    def _run_float32(self, job: Job) -> tuple[Run, Baseline]:
+        for _ in range(_DISCOVERIES):
+            # A model that is already cast may name its half dtype anywhere.
+            lift = torch.float32 if _given_halves(job) else None
+            baseline = Baseline(self._sites(job), lift, job.state)
+            with baseline.discovering():
+                outcome = run(job, "float32", baseline)
+            if not baseline.hand_over():
+                break
+        return outcome, baseline
+
+    def _choose_reference(self, job: Job, in_float32: Run, baseline: Baseline) -> tuple[Run, str]:
+        had_gradients, in_float32.gradients = in_float32.gradients is not None, None  # to save their memory
+        observer = Reference(self._sites(job), torch.float64)
+        outcome = run(job, "float64", observer)
+        if outcome.exception:
+            reason = f"in float64 it raises {failures.summary(outcome.exception)}"
+        elif baseline.may_read_bits and not _agree(outcome, in_float32):
+            reason = "its results in float64 are unrelated to those in float32"
+        else:
+            self._add_ranges(observer)
+            compact(outcome.outputs)
+            compact(outcome.gradients)
+            return outcome, "float64"
+        self._report.reference = "float32"
+        self._remark(f"The reference is float32, since {reason}")
+        self._add_ranges(baseline)
+        return self._run_float32(job)[0] if had_gradients else in_float32, "float32"
+
+    def _add_ranges(self, observer: Reference) -> None:
+        for site, (least, greatest) in observer.extents.items():
+            layer = self._layer(site.module, site.phase)
+            layer.smallest, layer.largest = min(layer.smallest, least), max(layer.largest, greatest)
+            if greatest > torch.finfo(torch.float16).max:
+                place = site.op, site.module, site.location, site.phase
+                self._out_of_range[place] = max(greatest, self._out_of_range.get(place, 0))
+
+    def _layer(self, module: str, phase: Phase) -> Layer:
+        return self._layers.setdefault((module, phase), Layer(module, phase))
+
+    def _check_mode(
+        self, job: Job, position: int, mode: str, expected: Run, reference: str, baseline: Baseline
+    ) -> None:
+        if mode in (AS_IS, "ieee"):
+            # The tracer widens this if it meets bfloat16.
+            settings, eps = Settings(), torch.finfo(torch.float16).eps
+        else:
+            settings, eps = SETTINGS[mode], precision.mode(mode).eps
+        tracer = Tracer(self._sites(job), settings, eps, self._report.thresholds, baseline.constants)
+        outcome = run(job, mode, tracer)
+        verdict = judge(outcome, expected, reference, tracer)
+        tracer.shadows.clear()
+        if outcome.exception:
+            suspect = tracer.reinterpreted or failures.diagnose(
+                outcome.exception, tracer, lambda watch: run(job, mode, Observer(self._sites(job)), watch)
+            )
+            verdict.suspects[suspect] = "error"
+            verdict.harmed["forward" if outcome.outputs is None else "backward"] = {suspect}
+            outcome.exception = tracer.refused = None  # their frames hold the run's tensors in a cycle
+        for (module, phase), error in tracer.errors.items():
+            errors = self._layer(module, phase).errors
+            errors[mode] = max(error, errors.get(mode, 0))
+        self._record(verdict, mode, position)
+
+    def _record(self, verdict: Verdict, mode: str, position: int) -> None:
+        findings: dict[Suspect, Finding] = {
+            **{each: each.finding(severity, mode, position) for each, severity in verdict.suspects.items()},
+            **{each: each.finding("note", mode, position, drift=True) for each in verdict.drift},
+        }
+        statuses: dict[Phase, list[Status]] = {phase: ["ok"] for phase in verdict.harmed}
+        for suspect, finding in findings.items():
+            ignored = self._is_ignored(finding)
+            first = self._findings.setdefault(key := (mode, finding.cause, ignored), finding)
+            if finding.module not in first.modules:
+                self._findings[key] = dataclasses.replace(first, modules=(*first.modules, finding.module))
+            for phase, harmed in verdict.harmed.items():
+                if not ignored and (phase == finding.phase or suspect in harmed):
+                    statuses[phase].append(finding.severity)
+        for phase, reached in statuses.items():
+            outcome = self._report.outcomes[mode][phase]
+            raised = phase not in verdict.errors or (outcome.status != "skipped" and outcome.error is None)
+            outcome.error = None if raised else max(verdict.errors[phase], outcome.error or 0.0)
+            outcome.status = max(outcome.status, *reached, key=get_args(Status).index)
+
+
+def _given_halves(job: Job) -> bool:
+    dtypes = job.state.dtypes() | {tensor.dtype for tensor in tensors_in((job.args, job.kwargs)).values()}
+    return not dtypes.isdisjoint(HALF_DTYPES)
+
+
+def _agree(wide: Run, narrow: Run) -> bool:
+    ours, theirs = wide.outputs or {}, narrow.outputs or {}
+    return ours.keys() == theirs.keys() and all(
+        ours[name].shape == each.shape and (not each.numel() or distance(ours[name], each).error < _DISAGREEMENT)
+        for name, each in theirs.items()
+    )

@@ -1,0 +1,94 @@
+"""An operator that has just run, and the experiments that can be made on it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._internals import flags
+from .calls import Call, is_real, wider
+from .findings import Site, Suspect
+from .measures import trimmed_change
+from .shadows import History, Shadows
+
+# Far above float32's rounding, and too small to carry more than a few values over a step.
+_NUDGE = 2.0**-14
+
+
+class Step:
+    def __init__(self, call: Call, site: Site, shadows: Shadows, rounds_products: bool) -> None:
+        self.call, self.site, self._shadows = call, site, shadows
+        # Whether the flags may make this operator round its float32 operands.
+        self.rounds_operands = rounds_products and not call.facts.pointwise
+        self.histories: list[tuple[Tensor, History]] = [
+            (tensor, history) for tensor in call.reals if (history := shadows.history(tensor))
+        ]
+        self.blame: frozenset[Suspect] = frozenset().union(*(history.blame for _, history in self.histories))
+
+    def given(self, tensor: Tensor) -> Tensor:
+        return self.call.operand(tensor).to(wider(tensor.dtype))
+
+    def true(self, tensor: Tensor) -> Tensor:
+        values = self._shadows.values(tensor)
+        return self.given(tensor) if values is None else values
+
+    def again(self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32) -> list[Any] | None:
+        if not self.rounds_operands:
+            return self.call.again(value_of, dtype)
+        with _exact_products():
+            return self.call.again(value_of, dtype)
+
+    @functools.cached_property
+    def shadow(self) -> list[Any] | None:
+        """The results for the true operands."""
+        return self.again(self.true)
+
+    @functools.cached_property
+    def local(self) -> list[Any] | None:
+        """The results in float32 for the actual operands."""
+        return self.again(self.given) if self.histories else self.shadow
+
+    @functools.cached_property
+    def exact(self) -> list[Any] | None:
+        """The results in float64 for the actual operands."""
+        return self.again(lambda tensor: self.call.operand(tensor).double(), torch.float64)
+
+    def with_only(self, blame: frozenset[Suspect]) -> list[Any] | None:
+        """The results if no operands were wrong but those that have this blame."""
+        wrong = {id(tensor) for tensor, history in self.histories if history.blame == blame}
+        return self.again(lambda tensor: self.given(tensor) if id(tensor) in wrong else self.true(tensor))
+
+    def condition(self, position: int, true: Tensor, *, all_operands: bool) -> float:
+        """By what factor a result magnifies random relative changes in the operands, or in the inexact ones."""
+        generator = torch.Generator().manual_seed(0)
+
+        @functools.cache  # so that an operand given twice is changed alike
+        def nudged(tensor: Tensor) -> Tensor:
+            values = self.true(tensor)
+            signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device="cpu")
+            change = (2 * signs - 1).to(values) * _NUDGE
+            if not all_operands:
+                change *= values != self.given(tensor)
+            return torch.empty_like(values).copy_(values * (1 + change))
+
+        changed = pick(self.again(nudged), position, true)
+        return 1.0 if changed is None else trimmed_change(changed, true) / _NUDGE
+
+
+def pick(results: list[Any] | None, position: int, like: Tensor) -> Tensor | None:
+    """One result of a repeated call, if it has a counterpart."""
+    result = results[position] if results and position < len(results) else None
+    return result if result is not None and is_real(result) and result.shape == like.shape else None
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    before = flags.read_flags()
+    try:
+        flags.request("ieee")
+        yield
+    finally:
+        flags.write_flags(before)

@@ -1,0 +1,192 @@
+"""A mode's run. Each operator is repeated on shadows, tested, and passes on the blame for its error."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._formats import HALF_DTYPES
+from .._internals import interception
+from ..precision._names import Settings
+from . import causes
+from .calls import Call, is_real, wider
+from .casts import AutocastWatch
+from .causes import Result
+from .findings import Location, Phase, Site, Suspect, name_of, percent
+from .measures import all_finite, distance, holds_sentinel, largest
+from .observer import Observer
+from .reference import CONSTANT, REINTERPRET
+from .shadows import History, Shadows
+from .sites import Sites
+from .state import Loan
+from .step import Step, pick
+from .thresholds import Thresholds
+
+
+class Tracer(Observer):
+    def __init__(
+        self,
+        sites: Sites,
+        settings: Settings,
+        eps: float,
+        thresholds: Thresholds,
+        constants: Mapping[Location, list[Tensor]],
+    ) -> None:
+        super().__init__(sites)
+        self.shadows = Shadows()
+        self.thresholds, self.limits = thresholds, thresholds.limits(eps)
+        self.suspects: dict[Suspect, None] = {}  # in order
+        self.escaped: set[Suspect] = set()  # those that reached a Python number or an integer
+        self.errors: dict[tuple[str, Phase], float] = {}  # of each module's last result
+        self.first_severe: dict[Phase, Site] = {}
+        self.first_nan: Suspect | None = None  # even one that float32 shares
+        self.reinterpreted: Suspect | None = None
+        self._rounds_products = settings.products is not None
+        self._autocast = AutocastWatch(settings.autocast_dtype) if settings.autocast_dtype else None
+        self._absorptions = causes.Absorptions()
+        self._constants = constants
+        self._constants_made: Counter[Location] = Counter()
+
+    def receive(self, loans: list[Loan]) -> None:
+        for name, tensor, given in loans:
+            if is_real(tensor) and tensor.dtype in HALF_DTYPES and given.dtype is not tensor.dtype:
+                self._add_cast(name, tensor.detach(), given.detach())
+
+    def _add_cast(self, name: str, tensor: Tensor, given: Tensor) -> None:
+        if tensor.numel() and tensor.shape == given.shape:
+            self.shadows.write(tensor, given.to(torch.float32, copy=True), History(unjudged=name))
+
+    def observe(self, call: Call, site: Site) -> Any:
+        facts = call.facts
+        if not facts.computes:
+            self._look_at_view(call, site)
+            return self.execute(call, site)
+        call.keep_operands()
+        for tensor in call.reals:
+            self._judge_cast(tensor, site)
+        random_state = torch.get_rng_state() if facts.custom else None
+        returned = self.execute(call, site)
+        drew = facts.random or (random_state is not None and not torch.equal(random_state, torch.get_rng_state()))
+        step = Step(call, site, self.shadows, self._rounds_products)
+        results = {at: each for at, each in enumerate(call.results(returned)) if is_real(each) and each.numel()}
+        if not results and call.op in (interception.ITEM, interception.CAST):
+            self.escaped |= step.blame
+        if self._autocast and results:
+            self._accuse(self._autocast.test(call, site, self.sites.function, list(results.values())))
+        self._follow(step, results, repeat=facts.repeatable and not drew)
+        return returned
+
+    def _follow(self, step: Step, results: dict[int, Tensor], repeat: bool) -> None:
+        halves = {each.dtype for each in (*step.call.reals, *results.values()) if each.dtype in HALF_DTYPES}
+        for dtype in halves:  # code may pin a coarser format than the mode's
+            if torch.finfo(dtype).eps > self.limits.eps:
+                self.limits = self.thresholds.limits(torch.finfo(dtype).eps)
+        inexact = bool(halves or step.histories or step.rounds_operands)
+        judged = []
+        for position, actual in results.items():
+            if inexact:
+                true = pick(step.shadow, position, actual) if repeat else None
+            else:
+                true = None if all_finite(actual) or not repeat else actual.clone()
+            history = None if true is None else self._judge(Result(step, position, actual, true, distance(actual, true)))
+            if true is None and step.blame and not step.call.facts.random:
+                true, history = actual.to(wider(actual.dtype), copy=True), History(blame=step.blame)
+            judged.append((actual, true, history))
+        # Only now, since the tests read the shadows of operands that were overwritten.
+        for actual, true, history in judged:
+            if true is None or history is None:
+                self.shadows.make_exact(actual)
+            else:
+                self.shadows.write(actual, true, history)
+
+    def _judge(self, result: Result) -> History | None:
+        step, gap, limits = result.step, result.gap, self.limits
+        site, error = step.site, gap.error
+        if result.position == 0:
+            self.errors[site.module, site.phase] = error
+        if error == 0 and gap.finite:
+            return None
+        suspect = None
+        if not gap.finite:
+            suspect = causes.not_finite(result)
+            if self.first_nan is None and (nans := result.actual.isnan()).any():
+                self.first_nan = causes.born_not_finite(step, result.actual, nans)
+        if suspect is None and not gap.broken and error > min(limits.operator, limits.visible):
+            suspect = (
+                causes.beyond_bound(result, limits)
+                or causes.amplification(result, limits, self.thresholds)
+                or self._absorptions.test(result, limits, self.thresholds)
+            )
+        if error >= limits.severe and result.position == 0:
+            self.first_severe.setdefault(site.phase, site)
+        self._accuse(suspect)
+        blame = self._inherited(result) | ({suspect} if suspect else set())
+        return History(error, blame, self._rounded_at(result), causes.new_zeros(result))
+
+    def _rounded_at(self, result: Result) -> Site | None:
+        step = result.step
+        if result.actual.dtype in HALF_DTYPES or not step.histories:
+            return step.site
+        if step.rounds_operands and step.call.facts.product:
+            return step.site
+        return max((history for _, history in step.histories), key=lambda history: history.error).rounded_at
+
+    def _inherited(self, result: Result) -> frozenset[Suspect]:
+        """The blame of those operands whose errors would show in the result by themselves."""
+        step, error = result.step, result.gap.error
+        if not step.blame or not result.gap.finite:
+            return step.blame
+        if error < self.limits.visible:
+            return frozenset()
+        blames = {history.blame for _, history in step.histories}
+        if len(blames) == 1 and len(step.histories) == len(step.call.reals):
+            return step.blame
+        kept: frozenset[Suspect] = frozenset()
+        for blame in filter(None, blames):
+            alone = pick(step.with_only(blame), result.position, result.true)
+            if alone is None or distance(alone, result.true).error >= max(self.limits.visible, error / 4):
+                kept |= blame
+        return kept
+
+    def _accuse(self, suspect: Suspect | None) -> None:
+        if suspect:
+            self.suspects[suspect] = None
+
+    def _look_at_view(self, call: Call, site: Site) -> None:
+        if not call.reals or (tensor := call.reals[0]).dtype not in HALF_DTYPES:
+            return
+        if call.op is CONSTANT:
+            earlier, position = self._constants.get(site.location, []), self._constants_made[site.location]
+            self._constants_made[site.location] += 1
+            if position < len(earlier) and torch.equal(earlier[position].to(tensor.dtype), tensor):
+                self._add_cast("the constant", tensor, earlier[position])
+                self._judge_cast(tensor, site._replace(op="torch.tensor"))
+        elif call.op is REINTERPRET and call.args[1].itemsize == 4 and self.reinterpreted is None:
+            message = f"it reads {name_of(tensor.dtype)} data as {name_of(call.args[1])}, which is twice as wide"
+            hint = "this code assumes float32 data; call .float() first"
+            self.reinterpreted = Suspect("unsupported", site, message, hint)
+
+    def _judge_cast(self, tensor: Tensor, site: Site) -> None:
+        """An input or weight is cast before the run, so what that cost it is put down to its first use."""
+        history = self.shadows.history(tensor)
+        if history is None or not history.unjudged:
+            return
+        name, history.unjudged = history.unjudged, ""
+        whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+        true = self.shadows.values(whole)
+        assert true is not None
+        gap = distance(whole, true)
+        history.error, history.rounded_at, suspect = gap.error, site, None
+        if gap.broken:
+            lost = true[whole.isinf() & true.isfinite()]
+            suspect = causes.overflow(site, name, causes.extreme(lost), tensor.dtype, not holds_sentinel(lost))
+        elif gap.error >= self.limits.severe:
+            suspect = causes.underflow(site, name, largest(true), tensor.dtype, f"is off by {percent(gap.error)}")
+        elif whole.count_nonzero() < true.count_nonzero():
+            value = largest(true[whole == 0])
+            history.zeroed_by = causes.underflow(site, name, value, tensor.dtype, "has values flushed to zero")
+        if suspect:
+            self._accuse(suspect)
+            history.blame = frozenset({suspect})
