@@ -140,8 +140,13 @@ def _calls(args: Any, kwargs: Any, inputs: Any) -> list[tuple[tuple[Any, ...], d
     if _positional(args):
         raise ValueError("check: give either args or inputs, not both")
     if isinstance(inputs, Tensor | Mapping | str) or not isinstance(inputs, Iterable):
-        raise TypeError(f"check: inputs must be a list with one entry for each call, but got {type(inputs).__name__}")
-    calls = [((), {**shared, **each}) if isinstance(each, Mapping) else (_positional(each), shared) for each in inputs]
+        raise TypeError(
+            f"check: inputs must be a list with one entry for each call, but got {type(inputs).__name__}"
+        )
+    calls = [
+        ((), {**shared, **each}) if isinstance(each, Mapping) else (_positional(each), shared)
+        for each in inputs
+    ]
     if not calls:
         raise ValueError("check: inputs is empty, so nothing would be checked")
     return calls

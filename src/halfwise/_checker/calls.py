@@ -113,7 +113,9 @@ class Call:
 
         return convert(self.args), {name: convert(value) for name, value in self.kwargs.items()}
 
-    def again(self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32) -> list[Any] | None:
+    def again(
+        self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32
+    ) -> list[Any] | None:
         """The results for other values, or None if the operator refuses them. No operand is changed."""
         default = torch.get_default_dtype()
         try:

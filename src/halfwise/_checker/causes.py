@@ -52,7 +52,7 @@ def overflow(site: Site, subject: str, value: float, dtype: torch.dtype, certain
         hint = "use a scaled or logarithmic form of this step, or compute it in float64"
     elif site.phase == "backward":
         hint = "lower loss_scale, keep this step in float32, or use bfloat16"
-    elif value < 0:
+    elif value <= -1e6:
         hint = "for a mask, use torch.finfo(dtype).min or -inf; otherwise keep these values in float32"
     else:
         hint = "keep these values in float32 until they are small again, or use bfloat16"
@@ -94,7 +94,9 @@ def not_finite(result: Result) -> Suspect | None:
         value = extreme(exact[own])
         if actual[own].isinf().any() or abs(value) > torch.finfo(actual.dtype).max:
             # Past a mask's finfo.min lies the -inf that it stands for. Later results may be scratch memory.
-            certain = actual.dtype in HALF_DTYPES and not (result.position or any(map(holds_sentinel, operands)))
+            certain = actual.dtype in HALF_DTYPES and not (
+                result.position or any(map(holds_sentinel, operands))
+            )
             return overflow(step.site, "the result", value, actual.dtype, certain)
     elif step.blame:
         return None
@@ -179,11 +181,11 @@ def _reads_raw_data(result: Result) -> Suspect | None:
     step = result.step
     if not step.call.facts.custom or (local := result.local) is None:
         return None
-    if distance(result.actual, local).error < UNRELATED:
-        return None
     if (exact := result.exact) is None or distance(exact, local).error < UNRELATED:
         return None
-    message = f"its results in {name_of(result.actual.dtype)} and in float64 are unrelated to those in float32"
+    message = (
+        f"its results in {name_of(result.actual.dtype)} and in float64 are unrelated to those in float32"
+    )
     hint = "it assumes float32 data; cast its inputs, as hw.amp.register_autocast(op, torch.float32) does"
     return Suspect("unsupported", step.site, message, hint)
 
@@ -227,7 +229,9 @@ class Absorptions:
         if self._visits[site] < thresholds.absorptions:
             return None
         shares = (
-            ((actual == step.call.operand(each)) & (result.true != step.true(each)) & (actual != 0)).sum().item()
+            ((actual == step.call.operand(each)) & (result.true != step.true(each)) & (actual != 0))
+            .sum()
+            .item()
             for each in step.call.reals
             if each.shape == actual.shape
         )

@@ -39,7 +39,9 @@ class LastFunction(torch.overrides.TorchFunctionMode):
 
 
 def _dtypes(values: Iterable[Any]) -> list[torch.dtype]:
-    return list(dict.fromkeys(each.dtype for each in values if isinstance(each, Tensor) and each.dtype in FORMATS))
+    return list(
+        dict.fromkeys(each.dtype for each in values if isinstance(each, Tensor) and each.dtype in FORMATS)
+    )
 
 
 def summary(error: BaseException) -> str:
@@ -61,7 +63,9 @@ def diagnose(error: Exception, observer: Observer, run_forward_in: Callable[[Any
         return _mismatch(site, function.dtypes, summary(error))
     # With no operands to look at, there is only PyTorch's message. The user's own is a demand for float32.
     named = {word.lower() for word in _DTYPE_WORDS.findall(str(error))}
-    raised_by_user = is_users(frames[0][0].f_code) and (site.phase == "forward" or type(error) is not RuntimeError)
+    raised_by_user = is_users(frames[0][0].f_code) and (
+        site.phase == "forward" or type(error) is not RuntimeError
+    )
     if not function.name and not raised_by_user and len(named) > 1:
         return _mismatch(site, [], summary(error))
     return _unsupported(site, function.dtypes, summary(error))
@@ -73,7 +77,9 @@ def _of_operator(call: Call, site: Site, text: str) -> Suspect:
     numbers = [value for value in call.values if type(value) in (int, float) and abs(value) != torch.inf]
     if "overflow" in text and numbers:
         value = max(numbers, key=abs)
-        too_small = [each for each in (asked, *HALF_DTYPES) if each in FORMATS and abs(value) > torch.finfo(each).max]
+        too_small = [
+            each for each in (asked, *HALF_DTYPES) if each in FORMATS and abs(value) > torch.finfo(each).max
+        ]
         if too_small:
             return causes.overflow(site, "a constant", value, too_small[0])
     if len(dtypes) > 1 and any(_accepts(call, dtype) for dtype in dtypes if dtype in HALF_DTYPES):
@@ -96,4 +102,6 @@ def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
 def _unsupported(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
     given = next((name_of(dtype) for dtype in dtypes if dtype in HALF_DTYPES), "this mode")
     hint = "call it on float32 inputs, outside autocast, and cast the result back"
-    return Suspect("unsupported", site, f"it runs in float32 but not in {given}: {text}", hint, severity="error")
+    return Suspect(
+        "unsupported", site, f"it runs in float32 but not in {given}: {text}", hint, severity="error"
+    )

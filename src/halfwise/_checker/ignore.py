@@ -28,7 +28,9 @@ def _test(rule: object) -> Test:
         return lambda finding: any(_matches(finding, name, rule) for name in fields)
     if isinstance(rule, Mapping):
         if not rule or not all(name in _FIELDS and isinstance(rule[name], str) for name in rule):
-            raise ValueError(f"check: a dict in ignore maps some of {', '.join(_FIELDS)} to patterns: {rule!r}")
+            raise ValueError(
+                f"check: a dict in ignore maps some of {', '.join(_FIELDS)} to patterns: {rule!r}"
+            )
         return lambda finding: all(_matches(finding, name, pattern) for name, pattern in rule.items())
     if callable(rule):
         return rule

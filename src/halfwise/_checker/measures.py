@@ -77,7 +77,7 @@ def largest(values: Tensor) -> float:
     return values.abs().nan_to_num_(0, 0).max().item() if values.numel() else 0.0
 
 
-def _is_sentinel(magnitudes: Tensor) -> Tensor:
+def is_sentinel(magnitudes: Tensor) -> Tensor:
     """`finfo.min` in a mask stands for minus infinity, in whichever format the code asked about."""
     found = torch.zeros_like(magnitudes, dtype=torch.bool)
     for dtype in FORMATS:
@@ -87,7 +87,7 @@ def _is_sentinel(magnitudes: Tensor) -> Tensor:
 
 
 def holds_sentinel(values: Tensor) -> bool:
-    return bool(_is_sentinel(values.double().abs()).any())
+    return bool(is_sentinel(values.double().abs()).any())
 
 
 def extent(values: Tensor) -> tuple[float, float]:
@@ -98,7 +98,7 @@ def extent(values: Tensor) -> tuple[float, float]:
         low, high = (end.item() for end in magnitudes.aminmax())
         if not high < torch.finfo(torch.float16).max:
             magnitudes = magnitudes.double().nan_to_num_(0, 0)
-            magnitudes.masked_fill_(_is_sentinel(magnitudes), 0)
+            magnitudes.masked_fill_(is_sentinel(magnitudes), 0)
             low, high = 0, magnitudes.max().item()
         if high and not low:
             low = magnitudes.masked_fill_(magnitudes == 0, math.inf).min().item()

@@ -57,7 +57,9 @@ class Observer(interception.DispatchMode):
 
     def _draw(self, call: Call) -> Any:
         """Draw in float32 and cast, since a generator gives each dtype different numbers."""
-        self._generators += [(each, each.get_state()) for each in call.values if isinstance(each, torch.Generator)]
+        self._generators += [
+            (each, each.get_state()) for each in call.values if isinstance(each, torch.Generator)
+        ]
         dtype = call.kwargs.get("dtype") or (call.reals[0].dtype if call.reals else torch.get_default_dtype())
         writes_elsewhere = any(tensor is not call.args[0] for tensor in call.written)
         if dtype not in (*HALF_DTYPES, torch.float64) or writes_elsewhere:

@@ -50,10 +50,14 @@ class Reference(Observer):
         dtype = self._lift
         if dtype is None:
             return call
-        dtypes = {value.dtype if isinstance(value, Tensor) else value for value in call.values if _has_dtype(value)}
+        dtypes = {
+            value.dtype if isinstance(value, Tensor) else value for value in call.values if _has_dtype(value)
+        }
         if call.written or not any(each in FORMATS and each.itemsize < dtype.itemsize for each in dtypes):
             return call
-        args, kwargs = call.converted(lambda tensor: tensor.to(torch.promote_types(tensor.dtype, dtype)), dtype)
+        args, kwargs = call.converted(
+            lambda tensor: tensor.to(torch.promote_types(tensor.dtype, dtype)), dtype
+        )
         return Call(call.op, tuple(args), kwargs)
 
 
@@ -75,7 +79,9 @@ class Baseline(Reference):
         self.constants: dict[Location, list[Tensor]] = defaultdict(list)
 
     def receive(self, loans: list[Loan]) -> None:
-        self._known.update(tensor.untyped_storage() for _, tensor, _ in loans if interception.is_plain(tensor))
+        self._known.update(
+            tensor.untyped_storage() for _, tensor, _ in loans if interception.is_plain(tensor)
+        )
 
     def observe(self, call: Call, site: Site) -> Any:
         if call.op is CONSTANT:
@@ -87,7 +93,9 @@ class Baseline(Reference):
                     self._capture(tensor)
         returned = super().observe(call, site)
         for result in call.results(returned):
-            fresh = call.op is CONSTANT or not call.tensors or call.facts.computes or "empty" in call.facts.name
+            fresh = (
+                call.op is CONSTANT or not call.tensors or call.facts.computes or "empty" in call.facts.name
+            )
             if fresh and isinstance(result, Tensor) and interception.is_plain(result):
                 self._known.add(result.untyped_storage())
         return returned
@@ -128,6 +136,8 @@ class Baseline(Reference):
 
 
 def _restore_bytes(storage: torch.UntypedStorage, before: torch.UntypedStorage) -> None:
-    now, then = (torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in (storage, before))
+    now, then = (
+        torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for each in (storage, before)
+    )
     if len(now) >= len(then) and not torch.equal(now[: len(then)], then):  # the memory may be read-only
         now[: len(then)] = then

@@ -61,7 +61,9 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
         try:
             with observer, torch.set_grad_enabled(job.backward), around_forward or ExitStack():
                 returned = job.function(*args, **kwargs)
-                outputs = {name: each for name, each in tensors_in(returned, "output").items() if is_real(each)}
+                outputs = {
+                    name: each for name, each in tensors_in(returned, "output").items() if is_real(each)
+                }
                 ends = list(outputs.values())
                 if job.loss_fn is not None:
                     outputs["loss"] = _checked_loss(job.loss_fn(returned))
@@ -80,8 +82,12 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
 
 def _checked_loss(loss: Any) -> Tensor:
     if not is_real(loss) or loss.numel() != 1:
-        got = f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise WrongLoss(f"check: loss_fn must return a floating-point tensor of one element, but returned {got}")
+        got = (
+            f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        )
+        raise WrongLoss(
+            f"check: loss_fn must return a floating-point tensor of one element, but returned {got}"
+        )
     return loss
 
 
@@ -145,6 +151,7 @@ def _backward(
         with observer:
             ends = [end.to(torch.promote_types(end.dtype, torch.float32)) * job.loss_scale for end in ends]
         upstream = [gradient.to(end.dtype) for gradient, end in zip(upstream, ends, strict=True)]
+    observer.receive([("an upstream gradient", gradient, gradient) for gradient in upstream])
     nodes = _graph(ends)
 
     def starting(node: Any) -> Callable[[Any], None]:
@@ -163,7 +170,9 @@ def _backward(
         else:
             gradients = torch.autograd.grad(ends, list(leaves.values()), upstream, allow_unused=True)
     named = zip(leaves, gradients, strict=True)
-    return {f"the gradient of {name}": each.detach() for name, each in named if each is not None and is_real(each)}
+    return {
+        f"the gradient of {name}": each.detach() for name, each in named if each is not None and is_real(each)
+    }
 
 
 def _random_like(output: Tensor, generator: torch.Generator) -> Tensor:

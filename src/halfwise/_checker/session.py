@@ -20,7 +20,7 @@ from .report import Layer, Outcome, OutOfRange, Report, Status
 from .runs import AS_IS, Job, Run, run
 from .sites import Sites
 from .tracer import Tracer
-from .verdict import Verdict, compact, judge
+from .verdict import Verdict, judge, prepare_reference
 
 # Told, before each run, how many are done, how many there are, and the name of the next.
 Progress = Callable[[int, int, str], object]
@@ -60,7 +60,9 @@ class Session:
             (report.ignored if ignored else report.findings).append(finding)
         report.layers = list(self._layers.values())
         report.out_of_range = [
-            OutOfRange(*place, value, tuple(name_of(each) for each in HALF_DTYPES if value > torch.finfo(each).max))
+            OutOfRange(
+                *place, value, tuple(name_of(each) for each in HALF_DTYPES if value > torch.finfo(each).max)
+            )
             for place, value in self._out_of_range.items()
         ]
         return report
@@ -88,11 +90,15 @@ class Session:
             self._remark(f"The inputs' gradients are not checked, since asking for them raises {refusal}")
         if expected.exception:
             self._report.failure = "".join(traceback.format_exception(expected.exception))
+            if expected.outputs is not None:
+                self._report.failure += "Forward ran; backward=False checks it alone.\n"
             return
         if job.backward and expected.gradients is None:
             self._remark("Backward is not checked, since no output has a gradient.")
         self._starting("float64")
         expected, name = self._choose_reference(job, expected, baseline)
+        prepare_reference(expected.outputs or {})
+        prepare_reference(expected.gradients or {})
         for mode in self._modes:
             self._starting(mode)
             self._check_mode(job, position, mode, expected, name, baseline)
@@ -118,8 +124,6 @@ class Session:
             reason = "its results in float64 are unrelated to those in float32"
         else:
             self._add_ranges(observer)
-            compact(outcome.outputs)
-            compact(outcome.gradients)
             return outcome, "float64"
         self._report.reference = "float32"
         self._remark(f"The reference is float32, since {reason}")
@@ -190,6 +194,7 @@ def _given_halves(job: Job) -> bool:
 def _agree(wide: Run, narrow: Run) -> bool:
     ours, theirs = wide.outputs or {}, narrow.outputs or {}
     return ours.keys() == theirs.keys() and all(
-        ours[name].shape == each.shape and (not each.numel() or distance(ours[name], each).error < _DISAGREEMENT)
+        ours[name].shape == each.shape
+        and (not each.numel() or distance(ours[name], each).error < _DISAGREEMENT)
         for name, each in theirs.items()
     )

@@ -34,7 +34,9 @@ class _Shadow:
 
 class Shadows:
     def __init__(self) -> None:
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow] = weakref.WeakKeyDictionary()
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def _find(self, tensor: Tensor) -> _Shadow | None:
         shadow = self._by_storage.get(tensor.untyped_storage())

@@ -16,6 +16,7 @@ from .findings import Location, Site
 
 _HIDDEN = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_OWN = f"{Path(__file__).parent}{os.sep}"
 _RUNS = str(Path(__file__).with_name("runs.py"))
 
 _FRAMEWORK, _LIBRARY, _USER = range(3)
@@ -64,11 +65,20 @@ class Sites:
         self._next = interception.next_node_number()
         self.last = Site("", "", caller)
         self.function: Site | None = None  # the call of the custom function that is running its forward
+        self.instruction = (0, 0)  # the same for all the operators of one call from Python
         self.node: Any = None  # the last one that backward has started
 
     def of_call(self, op: str, differentiable: bool) -> Site:
         frames = list(stack())
         here = self._in_forward(op, frames)
+        self.instruction = next(
+            (
+                (id(frame), frame.f_lasti)
+                for frame, _ in frames
+                if not frame.f_code.co_filename.startswith(_OWN)
+            ),
+            (0, 0),
+        )
         applies = [at for at, (frame, _) in enumerate(frames) if frame.f_code is interception.FUNCTION_APPLY]
         self.function = None
         if applies:

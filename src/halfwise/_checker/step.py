@@ -35,7 +35,9 @@ class Step:
         values = self._shadows.values(tensor)
         return self.given(tensor) if values is None else values
 
-    def again(self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32) -> list[Any] | None:
+    def again(
+        self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32
+    ) -> list[Any] | None:
         if not self.rounds_operands:
             return self.call.again(value_of, dtype)
         with _exact_products():

@@ -68,13 +68,17 @@ class Tracer(Observer):
             self._judge_cast(tensor, site)
         random_state = torch.get_rng_state() if facts.custom else None
         returned = self.execute(call, site)
-        drew = facts.random or (random_state is not None and not torch.equal(random_state, torch.get_rng_state()))
+        drew = facts.random or (
+            random_state is not None and not torch.equal(random_state, torch.get_rng_state())
+        )
         step = Step(call, site, self.shadows, self._rounds_products)
-        results = {at: each for at, each in enumerate(call.results(returned)) if is_real(each) and each.numel()}
+        results = {
+            at: each for at, each in enumerate(call.results(returned)) if is_real(each) and each.numel()
+        }
         if not results and call.op in (interception.ITEM, interception.CAST):
             self.escaped |= step.blame
         if self._autocast and results:
-            self._accuse(self._autocast.test(call, site, self.sites.function, list(results.values())))
+            self._accuse(self._autocast.test(call, site, self.sites, list(results.values())))
         self._follow(step, results, repeat=facts.repeatable and not drew)
         return returned
 
@@ -90,7 +94,11 @@ class Tracer(Observer):
                 true = pick(step.shadow, position, actual) if repeat else None
             else:
                 true = None if all_finite(actual) or not repeat else actual.clone()
-            history = None if true is None else self._judge(Result(step, position, actual, true, distance(actual, true)))
+            history = (
+                None
+                if true is None
+                else self._judge(Result(step, position, actual, true, distance(actual, true)))
+            )
             if true is None and step.blame and not step.call.facts.random:
                 true, history = actual.to(wider(actual.dtype), copy=True), History(blame=step.blame)
             judged.append((actual, true, history))
@@ -142,13 +150,15 @@ class Tracer(Observer):
             return frozenset()
         blames = {history.blame for _, history in step.histories}
         if len(blames) == 1 and len(step.histories) == len(step.call.reals):
-            return step.blame
-        kept: frozenset[Suspect] = frozenset()
+            kept, blames = step.blame, set()
+        else:
+            kept = frozenset()
         for blame in filter(None, blames):
             alone = pick(step.with_only(blame), result.position, result.true)
             if alone is None or distance(alone, result.true).error >= max(self.limits.visible, error / 4):
                 kept |= blame
-        return kept
+        # An infinity that was no fault in itself has now gone, as a mask's does in a softmax.
+        return frozenset(each for each in kept if each.kind != "overflow" or each.severity)
 
     def _accuse(self, suspect: Suspect | None) -> None:
         if suspect:
@@ -164,7 +174,9 @@ class Tracer(Observer):
                 self._add_cast("the constant", tensor, earlier[position])
                 self._judge_cast(tensor, site._replace(op="torch.tensor"))
         elif call.op is REINTERPRET and call.args[1].itemsize == 4 and self.reinterpreted is None:
-            message = f"it reads {name_of(tensor.dtype)} data as {name_of(call.args[1])}, which is twice as wide"
+            message = (
+                f"it reads {name_of(tensor.dtype)} data as {name_of(call.args[1])}, which is twice as wide"
+            )
             hint = "this code assumes float32 data; call .float() first"
             self.reinterpreted = Suspect("unsupported", site, message, hint)
 
@@ -181,12 +193,18 @@ class Tracer(Observer):
         history.error, history.rounded_at, suspect = gap.error, site, None
         if gap.broken:
             lost = true[whole.isinf() & true.isfinite()]
-            suspect = causes.overflow(site, name, causes.extreme(lost), tensor.dtype, not holds_sentinel(lost))
+            suspect = causes.overflow(
+                site, name, causes.extreme(lost), tensor.dtype, not holds_sentinel(lost)
+            )
         elif gap.error >= self.limits.severe:
-            suspect = causes.underflow(site, name, largest(true), tensor.dtype, f"is off by {percent(gap.error)}")
+            suspect = causes.underflow(
+                site, name, largest(true), tensor.dtype, f"is off by {percent(gap.error)}"
+            )
         elif whole.count_nonzero() < true.count_nonzero():
             value = largest(true[whole == 0])
-            history.zeroed_by = causes.underflow(site, name, value, tensor.dtype, "has values flushed to zero")
+            history.zeroed_by = causes.underflow(
+                site, name, value, tensor.dtype, "has values flushed to zero"
+            )
         if suspect:
             self._accuse(suspect)
             history.blame = frozenset({suspect})

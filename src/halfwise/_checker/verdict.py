@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .causes import UNRELATED
 from .findings import Phase, Severity, Suspect, percent
-from .measures import Distance, combined, distance
+from .measures import Distance, combined, distance, is_sentinel
 from .runs import Run
 from .tracer import Tracer
 
@@ -38,7 +38,18 @@ def judge(run: Run, reference: Run, reference_name: str, tracer: Tracer) -> Verd
     for suspect in (*tracer.suspects, *(guilty - tracer.suspects.keys())):
         if severity := "error" if suspect in guilty else suspect.severity:
             verdict.suspects[suspect] = severity
+    # A line that fails in forward usually fails the same way in its derivative, and one fix cures both.
+    errors = [suspect for suspect, severity in verdict.suspects.items() if severity == "error"]
+    in_forward = {_place(suspect): suspect for suspect in errors if suspect.site.phase == "forward"}
+    for suspect in errors:
+        if suspect.site.phase == "backward" and (earlier := in_forward.get(_place(suspect))):
+            del verdict.suspects[suspect]
+            verdict.harmed.get("backward", set()).add(earlier)
     return verdict
+
+
+def _place(suspect: Suspect) -> tuple[str, ...]:
+    return suspect.kind, suspect.site.module, suspect.site.location
 
 
 def _judge_pass(
@@ -51,9 +62,13 @@ def _judge_pass(
 ) -> None:
     limits = tracer.limits
     shared = [name for name in results if name in expected and results[name].numel()]
-    gaps = {name: distance(results[name], expected[name]) for name in shared if _alike(results, expected, name)}
+    gaps = {
+        name: distance(results[name], expected[name]) for name in shared if _alike(results, expected, name)
+    }
     gaps = {name: gap for name, gap in gaps.items() if gap.broken or gap.size > noise * gap.difference}
-    typical = statistics.median([gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()] or [0])
+    typical = statistics.median(
+        [gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()] or [0]
+    )
     harmed = verdict.harmed[phase] = set()
     for name, gap in gaps.items():
         history = tracer.shadows.history(results[name])
@@ -69,8 +84,11 @@ def _judge_pass(
     if tracer.reinterpreted and (reshaped or error >= UNRELATED):
         harmed.clear()
         harmed.add(tracer.reinterpreted)
-    explained = any(verdict.harmed.values()) or any(each.severity == "error" for each in tracer.suspects)
-    if explained:
+    if errors := {each for each in tracer.suspects if each.severity == "error"}.union(
+        *verdict.harmed.values()
+    ):
+        if error >= limits.severe and not harmed:
+            harmed |= errors
         return
     if error == math.inf:
         harmed.add(_unexplained_nan(tracer, phase, gaps))
@@ -98,12 +116,20 @@ def _drift(tracer: Tracer, phase: Phase, error: float) -> Suspect:
     if site := tracer.first_severe.get(phase):
         message += f"; the error first passes {percent(tracer.limits.severe)} here"
     hint = "none is needed if the task's own metric holds; rounding accumulates, and flips ReLUs and maxima"
-    return Suspect("precision", site or tracer.sites.last._replace(phase=phase), message, hint, {"error": error})
+    return Suspect(
+        "precision", site or tracer.sites.last._replace(phase=phase), message, hint, {"error": error}
+    )
 
 
-def compact(results: dict[str, Tensor] | None) -> None:
-    """Halve the reference's memory. float32 is exact enough to measure a half result by, where it has the range."""
+def prepare_reference(results: dict[str, Tensor]) -> None:
+    """Make a mask's `finfo.min` the infinity that it stands for, and keep large tensors in float32.
+
+    That is exact enough to measure a half result by, where it has the range.
+    """
     facts = torch.finfo(torch.float32)
-    for name, values in (results or {}).items():
-        if results and values.numel() > 1024 and facts.tiny**0.5 < values.norm(torch.inf) < facts.max:
+    for name, values in results.items():
+        peak = max(abs(end.item()) for end in values.aminmax()) if values.numel() else 0
+        if not peak < torch.finfo(torch.float16).max:
+            results[name] = values.where(~is_sentinel(values.double().abs()), values * math.inf)
+        elif values.numel() > 1024 and peak > facts.tiny**0.5:
             results[name] = values.float()

@@ -1,0 +1,27 @@
+"""Sound pretrained models raise no errors, though their gradients drift."""
+
+import pytest
+import torch
+
+import halfwise as hw
+
+transformers = pytest.importorskip("transformers")
+
+
+def test_minilm():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    texts = ["Half precision is fast, and its faults are found late.", "A short one."]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, return_tensors="pt", padding=True)
+    report = hw.check(transformers.AutoModel.from_pretrained(name), kwargs=inputs)
+    report.raise_if_failed()
+    assert report.reference == "float64"
+    assert all(0 < each.error < 0.1 for by_pass in report.outcomes.values() for each in by_pass.values())
+
+
+def test_resnet():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    image = torch.nn.functional.interpolate(torch.randn(1, 3, 12, 12), (64, 64), mode="bilinear")
+    report = hw.check(model, image, modes=["bfloat16", "cuda-autocast-float16"])
+    report.raise_if_failed()
+    gradients = report.outcomes["bfloat16"]["backward"]
+    assert (gradients.status, gradients.error > 0.1) == ("note", True)

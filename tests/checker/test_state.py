@@ -1,0 +1,131 @@
+"""A check leaves everything as it was, and does not depend on what the caller has in force."""
+
+import copy
+import random
+import threading
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import halfwise as hw
+from halfwise._accelerate import overrides
+from halfwise.precision._state import settings_in_effect
+
+MODES = ("bfloat16", "cuda-autocast-float16", "tf32", "as-is")
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.BatchNorm1d(8)
+        self.second.weight = self.first.weight
+        self.calls, self.seen, self.total = 0, [], torch.zeros(8)
+        self.lock = threading.Lock()  # which cannot be copied
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen.append(x.dtype)
+        self.total += x.detach().mean(0)
+        self.register_buffer("last", x.detach())
+        return self.norm(self.second(self.first(x.mul_(2)).relu()))
+
+
+@pytest.mark.parametrize("reached", ["directly", "by a method", "by a closure"])
+def test_module_is_left_as_it_was(reached):
+    model, x = Stateful(), torch.randn(16, 8)
+    model.first.weight.grad = grad = torch.ones(8, 8)
+    before, given = copy.deepcopy(model.state_dict()), x.clone()
+    addresses = [parameter.data_ptr() for parameter in model.parameters()]
+    target = {"directly": model, "by a method": model.forward, "by a closure": lambda x: model(x)}[reached]
+
+    report = hw.check(target, (x,), modes=MODES)
+
+    assert report.ok, report
+    assert report.reference == "float64"
+    assert report.outcomes["bfloat16"]["forward"].error > 1e-3  # so the module was cast
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
+    assert model.first.weight.grad is grad
+    assert (grad == 1).all()
+    assert model.first.bias.grad is None
+    assert (model.calls, model.seen, model.total.any()) == (0, [], False)
+    assert torch.equal(x, given)
+    assert not x.requires_grad
+
+
+def test_captured_tensors_are_cast_and_restored():
+    weight, count = torch.randn(8, 8, requires_grad=True), torch.zeros(2)
+
+    def target(x):
+        count[0] += 1
+        return x @ weight
+
+    report = hw.check(target, torch.randn(4, 8), modes=MODES)
+    assert report.ok, report
+    assert (weight.dtype, weight.grad, count.tolist()) == (torch.float32, None, [0, 0])
+
+
+def test_an_interrupted_check_restores_the_module():
+    model, flags = nn.Linear(4, 4), settings_in_effect()
+    weight = model.weight.detach().clone()
+
+    def interrupt(module, inputs):
+        if inputs[0].dtype is torch.float16:
+            raise KeyboardInterrupt
+
+    model.register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        hw.check(model, torch.randn(2, 4))
+    torch.testing.assert_close(model.weight.detach(), weight, rtol=0, atol=0)
+    assert settings_in_effect() == flags
+
+
+def test_a_pending_backward_still_works():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(8, 4)
+    expected = torch.autograd.grad(model(x).pow(3).sum(), model[0].weight)[0]
+    loss = model(x).pow(3).sum()
+    hw.check(model, x, modes="bfloat16")
+    loss.backward()
+    assert torch.equal(model[0].weight.grad, expected)
+
+
+def test_every_run_draws_the_callers_numbers_and_leaves_them():
+    generator, drawn, x = torch.Generator().manual_seed(1), [], torch.ones(4)
+
+    def draw():
+        tensors = torch.randint(1000, (1,)), torch.randint(1000, (1,), generator=generator)
+        return random.random(), numpy.random.rand(), *map(int, tensors)
+
+    hw.check(lambda x: drawn.append(draw()) or x * 2, x, modes=MODES)
+    assert set(drawn) == {draw()}
+
+
+def test_the_callers_modes_are_set_aside_and_restored():
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    plain = hw.check(model, x, modes=MODES)
+    with hw.precision.mode("bf32"), hw.precision.mode("cuda-autocast-bfloat16"), torch.inference_mode():
+        flags = settings_in_effect()
+        assert hw.check(model, x.clone(), modes=MODES).outcomes == plain.outcomes
+        assert settings_in_effect() == flags
+
+
+def test_stock_pytorch_is_judged_unless_enabled():
+    switch, x = [], torch.randn(8)
+
+    def target(x):
+        switch.append(hw.is_enabled())
+        return torch.special.bessel_j0(x)
+
+    assert [finding.kind for finding in hw.check(target, x, modes="bfloat16").findings] == ["unsupported"]
+    assert not any(switch)
+    with hw.enable():
+        assert hw.check(target, x, modes="bfloat16").ok
+
+
+def test_half_products_are_borrowed(monkeypatch):
+    op, served = torch.ops.aten.mm.default, []
+    monkeypatch.setitem(overrides.servers, op, lambda a, b: served.append(a.dtype))
+    assert hw.check(torch.mm, tuple(torch.randn(2, 4, 4)), modes="float16").ok
+    assert served == [torch.float16] * 3
