@@ -400,3 +400,55 @@ def one_minus_a_sigmoid():
 @fault("precision", "aten.sub", "bfloat16")
 def finite_difference():
     return lambda x: (torch.sin(x + 1e-2) - torch.sin(x)) * 100, torch.rand(64)  # cause
+
+
+@fault("precision", "aten.sub", "bfloat16")
+def one_row_cancels():
+    def target(x):
+        return x.square().mean(-1) - x.mean(-1).square()  # cause
+
+    return target, torch.cat([torch.randn(31, 64), 100 + torch.randn(1, 64)])
+
+
+@fault("precision", "aten.cos", "float16")
+def sine_and_cosine_of_one_angle():
+    def target(steps):
+        angles = steps[:, None] * torch.rand(16)
+        cosine = angles.cos()  # cause
+        return cosine, angles.sin()
+
+    return target, torch.arange(0.0, 2000, 7)
+
+
+@fault("precision", "aten._to_copy", "bfloat16")
+def indices_held_in_half():
+    return lambda x: x[torch.arange(600, dtype=x.dtype).long()], torch.randn(1000)  # cause
+
+
+class RawRoot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        result = x.clone()
+        result.view(torch.uint8).numpy().view("float32")[:] **= 0.5
+        return result
+
+
+@fault("unsupported", "RawRoot", "bfloat16", backward=False)
+def function_assumes_float32():
+    return lambda x: RawRoot.apply(x + 1), 9 * torch.rand(64)  # cause
+
+
+class Excess(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x / 2  # nearly x - log(1 + x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad - grad / (1 + ctx.saved_tensors[0])
+
+
+@fault("precision", "aten.sub", "bfloat16", "backward")
+def custom_backward_cancels():
+    return lambda x: Excess.apply(x), torch.rand(64) / 200  # cause

@@ -200,3 +200,22 @@ def gram(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 @sound
 def custom_operator_that_relies_on_autocast():
     return lambda x, weight: gram((x @ weight).detach(), weight.detach()), tuple(torch.randn(2, 8, 8))
+
+
+@sound
+def losses_that_a_norm_makes_constant():
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    return lambda x: (model(x).sum(), model(x).float().square().mean()), torch.randn(8, 16)
+
+
+@sound
+def gradient_penalty():
+    def target(x, weight):
+        return torch.autograd.grad((x @ weight).tanh().sum(), x, create_graph=True)
+
+    return target, (torch.randn(4, 8), torch.randn(8, 8) / 3)
+
+
+@sound
+def mask_as_an_output():
+    return lambda x: x.masked_fill(x < 0, torch.finfo(x.dtype).min), torch.randn(16)

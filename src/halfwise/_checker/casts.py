@@ -34,7 +34,7 @@ class AutocastWatch:
                 hint = "decorate the function with hw.amp.autocast_function, and name no dtype in backward"
                 return Suspect("autocast", site, message, hint, severity="error")
         matrices = [operand for operand in call.reals if operand.dim() > 1]
-        heavy = call.facts.product or (call.facts.custom and len(matrices) > 1)
+        heavy = (call.facts.product or call.facts.custom) and len(matrices) > 1
         # A function that takes half operands and widens them itself has followed autocast.
         heavy &= sites.instruction != self._in_half
         if (

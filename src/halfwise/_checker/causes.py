@@ -93,7 +93,7 @@ def not_finite(result: Result) -> Suspect | None:
             return suspect
         value = extreme(exact[own])
         if actual[own].isinf().any() or abs(value) > torch.finfo(actual.dtype).max:
-            # Past a mask's finfo.min lies the -inf that it stands for. Later results may be scratch memory.
+            # Past a mask's finfo.min lies the -inf that it stands for. Later results may be scratch.
             certain = actual.dtype in HALF_DTYPES and not (
                 result.position or any(map(holds_sentinel, operands))
             )
@@ -192,6 +192,7 @@ def _reads_raw_data(result: Result) -> Suspect | None:
 
 def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Suspect | None:
     step, error = result.step, result.gap.error
+    site_is_forward = step.site.phase == "forward"
     worst = max((history for _, history in step.histories), key=lambda history: history.error, default=None)
     before = worst.error if worst else 0.0
     if step.blame or error < max(limits.severe, _JUMP * before):
@@ -200,6 +201,8 @@ def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Sus
     # A few sums of random terms can all be small by chance, and many cannot.
     if factor < thresholds.amplification * 16 ** (1 / result.actual.numel()):
         return None
+    if worst and worst.amplified_by and site_is_forward:
+        return worst.amplified_by  # as for the sine and cosine of one angle
     size, value = max(largest(step.true(tensor)) for tensor in step.call.reals), largest(result.true)
     site, subject = step.site, "it"
     message = (
@@ -207,11 +210,30 @@ def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Sus
         f"{value:.4g}, which are off by {percent(error)}"
     )
     source = worst.rounded_at if worst else None
-    if source and result.actual.dtype not in HALF_DTYPES and not step.rounds_operands:
+    if source and site_is_forward and result.actual.dtype not in HALF_DTYPES and not step.rounds_operands:
         site, subject = source, f"its result is rounded, and then {step.site}"  # which is itself in float32
     hint = "compute the operands and this step in float32, without reduced products, or remove their offset"
     values = {"error": error, "amplification": factor, "operand": size}
-    return Suspect("precision", site, f"{subject} {message}", hint, values, amplifies=True)
+    suspect = Suspect("precision", site, f"{subject} {message}", hint, values, amplifies=True)
+    if worst and site_is_forward:
+        worst.amplified_by = suspect
+    return suspect
+
+
+def lost_integers(step: Step) -> Suspect | None:
+    """For a cast to an integer dtype. Whole numbers, such as positions, must arrive as they are."""
+    operand = step.call.reals[0]
+    given, true = step.given(operand), step.true(operand)
+    wrong = given != true
+    if operand.dtype not in HALF_DTYPES or step.blame or not wrong.any() or true.frac().any():
+        return None
+    value, expected = given[wrong][0].item(), true[wrong][0].item()
+    message = (
+        f"{int(wrong.sum())} whole numbers were rounded in {name_of(operand.dtype)} before they became "
+        f"integers, as {expected:.0f} was to {value:.0f}"
+    )
+    hint = "keep counts and positions in an integer dtype, or in float32"
+    return Suspect("precision", step.site, message, hint, {"value": value, "expected": expected}, "error")
 
 
 class Absorptions:

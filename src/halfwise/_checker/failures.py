@@ -100,7 +100,7 @@ def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
 
 
 def _unsupported(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
-    given = next((name_of(dtype) for dtype in dtypes if dtype in HALF_DTYPES), "this mode")
+    given = next((name_of(dtype) for dtype in dtypes if dtype in HALF_DTYPES), "half precision")
     hint = "call it on float32 inputs, outside autocast, and cast the result back"
     return Suspect(
         "unsupported", site, f"it runs in float32 but not in {given}: {text}", hint, severity="error"

@@ -38,7 +38,7 @@ def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
 
 
 def copied(value: _Nest, convert: Callable[[str, Tensor], Tensor]) -> _Nest:
-    """A copy that the target may change. Objects that hold no tensor are shared, unless they are containers."""
+    """A copy that the target may change. Objects without tensors are shared, unless they are containers."""
     replacements: dict[int, Any] = {}
     for path, item in walk(value):
         if id(item) in replacements:

@@ -66,7 +66,7 @@ def _has_dtype(value: Any) -> bool:
 
 
 class Baseline(Reference):
-    """The float32 run. It also finds the modules and tensors that the target uses without being given them."""
+    """The float32 run. It also finds the modules and tensors that the target uses but is not given."""
 
     def __init__(self, sites: Sites, lift: torch.dtype | None, state: State) -> None:
         super().__init__(sites, lift)

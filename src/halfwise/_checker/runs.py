@@ -20,6 +20,8 @@ from .state import Loan, State, random_state_restored
 
 AS_IS = "as-is"
 _FULL_PRECISION = {"float32": torch.float32, "float64": torch.float64}
+# Unit gradients for each of a million logits would overflow float16 where no real loss does.
+_UPSTREAM_NORM = 64
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _checked_loss(loss: Any) -> Tensor:
 
 @contextmanager
 def _environment(mode: str) -> Iterator[None]:
-    """The mode alone, whatever the caller has in force. Leaving a mode restores the flags and default dtype."""
+    """The mode alone, whatever the caller has in force. Leaving a mode restores flags and default dtype."""
     with ExitStack() as undo:
         undo.enter_context(random_state_restored())
         undo.enter_context(torch.inference_mode(False))
@@ -180,6 +182,7 @@ def _random_like(output: Tensor, generator: torch.Generator) -> Tensor:
     values = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
     if values.numel() == 1:
         values.fill_(1)
+    values *= min(1, _UPSTREAM_NORM / max(1, values.numel()) ** 0.5)
     return values.bfloat16().half().to(output)
 
 

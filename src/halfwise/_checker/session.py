@@ -20,7 +20,7 @@ from .report import Layer, Outcome, OutOfRange, Report, Status
 from .runs import AS_IS, Job, Run, run
 from .sites import Sites
 from .tracer import Tracer
-from .verdict import Verdict, judge, prepare_reference
+from .verdict import Expected, Verdict, judge, prepare_reference
 
 # Told, before each run, how many are done, how many there are, and the name of the next.
 Progress = Callable[[int, int, str], object]
@@ -96,12 +96,12 @@ class Session:
         if job.backward and expected.gradients is None:
             self._remark("Backward is not checked, since no output has a gradient.")
         self._starting("float64")
-        expected, name = self._choose_reference(job, expected, baseline)
-        prepare_reference(expected.outputs or {})
-        prepare_reference(expected.gradients or {})
+        reference = self._choose_reference(job, expected, baseline)
+        prepare_reference(reference.run.outputs or {})
+        prepare_reference(reference.run.gradients or {})
         for mode in self._modes:
             self._starting(mode)
-            self._check_mode(job, position, mode, expected, name, baseline)
+            self._check_mode(job, position, mode, reference, baseline)
 
     def _run_float32(self, job: Job) -> tuple[Run, Baseline]:
         for _ in range(_DISCOVERIES):
@@ -114,7 +114,7 @@ class Session:
                 break
         return outcome, baseline
 
-    def _choose_reference(self, job: Job, in_float32: Run, baseline: Baseline) -> tuple[Run, str]:
+    def _choose_reference(self, job: Job, in_float32: Run, baseline: Baseline) -> Expected:
         had_gradients, in_float32.gradients = in_float32.gradients is not None, None  # to save their memory
         observer = Reference(self._sites(job), torch.float64)
         outcome = run(job, "float64", observer)
@@ -124,11 +124,12 @@ class Session:
             reason = "its results in float64 are unrelated to those in float32"
         else:
             self._add_ranges(observer)
-            return outcome, "float64"
+            return Expected(outcome)
         self._report.reference = "float32"
         self._remark(f"The reference is float32, since {reason}")
         self._add_ranges(baseline)
-        return self._run_float32(job)[0] if had_gradients else in_float32, "float32"
+        again = self._run_float32(job)[0] if had_gradients else in_float32
+        return Expected(again, "float32", assumes_float32=outcome.exception is None)
 
     def _add_ranges(self, observer: Reference) -> None:
         for site, (least, greatest) in observer.extents.items():
@@ -141,9 +142,7 @@ class Session:
     def _layer(self, module: str, phase: Phase) -> Layer:
         return self._layers.setdefault((module, phase), Layer(module, phase))
 
-    def _check_mode(
-        self, job: Job, position: int, mode: str, expected: Run, reference: str, baseline: Baseline
-    ) -> None:
+    def _check_mode(self, job: Job, position: int, mode: str, expected: Expected, baseline: Baseline) -> None:
         if mode in (AS_IS, "ieee"):
             # The tracer widens this if it meets bfloat16.
             settings, eps = Settings(), torch.finfo(torch.float16).eps
@@ -151,7 +150,7 @@ class Session:
             settings, eps = SETTINGS[mode], precision.mode(mode).eps
         tracer = Tracer(self._sites(job), settings, eps, self._report.thresholds, baseline.constants)
         outcome = run(job, mode, tracer)
-        verdict = judge(outcome, expected, reference, tracer)
+        verdict = judge(outcome, expected, tracer)
         tracer.shadows.clear()
         if outcome.exception:
             suspect = tracer.reinterpreted or failures.diagnose(

@@ -22,6 +22,7 @@ class History:
     blame: frozenset[Suspect] = frozenset()  # the suspects that account for the error
     rounded_at: Site | None = None  # the last operator that rounded these values
     zeroed_by: Suspect | None = None  # why some are zero where the shadow's are not
+    amplified_by: Suspect | None = None  # the first operator that magnified this error
     unjudged: str = ""  # the name of an input or weight whose cast has yet to be looked at
 
 

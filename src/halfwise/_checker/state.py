@@ -81,7 +81,8 @@ class State:
             if dtype in HALF_DTYPES:
                 # The module's own cast decides, as in the user's program: it may keep some layers in float32.
                 for root in self._roots:
-                    root.half() if dtype is torch.float16 else root.bfloat16()
+                    owner = nn.Module if isinstance(root, torch.jit.ScriptModule) else type(root)
+                    (owner.half if dtype is torch.float16 else owner.bfloat16)(root)
             yield [(name, tensor, given[name]) for name, tensor, _ in self._tensors() if name in given]
 
     def _replace_inference_buffers(self, dtype: torch.dtype | None) -> None:

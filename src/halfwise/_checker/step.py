@@ -1,6 +1,7 @@
 """An operator that has just run, and the experiments that can be made on it."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -64,20 +65,24 @@ class Step:
         return self.again(lambda tensor: self.given(tensor) if id(tensor) in wrong else self.true(tensor))
 
     def condition(self, position: int, true: Tensor, *, all_operands: bool) -> float:
-        """By what factor a result magnifies random relative changes in the operands, or in the inexact ones."""
+        """By what factor a result magnifies random relative changes in all operands, or the inexact ones."""
         generator = torch.Generator().manual_seed(0)
 
-        @functools.cache  # so that an operand given twice is changed alike
         def nudged(tensor: Tensor) -> Tensor:
             values = self.true(tensor)
-            signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device="cpu")
-            change = (2 * signs - 1).to(values) * _NUDGE
+            change = torch.randn(values.shape, generator=generator, dtype=torch.float32, device="cpu").to(
+                values
+            )
             if not all_operands:
                 change *= values != self.given(tensor)
-            return torch.empty_like(values).copy_(values * (1 + change))
+            return torch.empty_like(values).copy_(values * (1 + _NUDGE * change))
 
-        changed = pick(self.again(nudged), position, true)
-        return 1.0 if changed is None else trimmed_change(changed, true) / _NUDGE
+        # Where few elements decide, one trial's changes may cancel by chance.
+        trials = 4 if true.numel() < 4096 else 1
+        # The cache changes an operand that is given twice alike.
+        results = (pick(self.again(functools.cache(nudged)), position, true) for _ in range(trials))
+        changes = [_NUDGE if changed is None else trimmed_change(changed, true) for changed in results]
+        return math.hypot(*changes) / math.sqrt(trials) / _NUDGE
 
 
 def pick(results: list[Any] | None, position: int, like: Tensor) -> Tensor | None:

@@ -41,6 +41,8 @@ class Tracer(Observer):
         self.escaped: set[Suspect] = set()  # those that reached a Python number or an integer
         self.errors: dict[tuple[str, Phase], float] = {}  # of each module's last result
         self.first_severe: dict[Phase, Site] = {}
+        self.last: dict[Phase, Site] = {}
+        self.first_opaque: Site | None = None  # a custom function or operator that was given half values
         self.first_nan: Suspect | None = None  # even one that float32 shares
         self.reinterpreted: Suspect | None = None
         self._rounds_products = settings.products is not None
@@ -77,6 +79,11 @@ class Tracer(Observer):
         }
         if not results and call.op in (interception.ITEM, interception.CAST):
             self.escaped |= step.blame
+            if step.histories and _is_integer(call.kwargs.get("dtype")):
+                self._accuse(causes.lost_integers(step))
+        if site.phase == "forward" and any(each.dtype in HALF_DTYPES for each in call.reals):
+            self.first_opaque = self.first_opaque or self.sites.function or (site if facts.custom else None)
+        self.last[site.phase] = site
         if self._autocast and results:
             self._accuse(self._autocast.test(call, site, self.sites, list(results.values())))
         self._follow(step, results, repeat=facts.repeatable and not drew)
@@ -208,3 +215,7 @@ class Tracer(Observer):
         if suspect:
             self._accuse(suspect)
             history.blame = frozenset({suspect})
+
+
+def _is_integer(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)

@@ -3,18 +3,25 @@
 import math
 import statistics
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .causes import UNRELATED
-from .findings import Phase, Severity, Suspect, percent
+from .findings import Phase, Severity, Site, Suspect, percent
 from .measures import Distance, combined, distance, is_sentinel
 from .runs import Run
 from .tracer import Tracer
 
 # A true value this far below its error is the reference's own rounding noise, so the value is really zero.
-_NOISE = {"float64": 2.0**-24, "float32": 2.0**-9}
+_NOISE = {"float64": 2.0**-23, "float32": 2.0**-9}
+
+
+class Expected(NamedTuple):
+    run: Run
+    dtype: str = "float64"
+    assumes_float32: bool = False  # whether the target's results in float64 were unrelated
 
 
 @dataclass
@@ -25,17 +32,14 @@ class Verdict:
     harmed: dict[Phase, set[Suspect]] = field(default_factory=dict)  # by whom
 
 
-def judge(run: Run, reference: Run, reference_name: str, tracer: Tracer) -> Verdict:
+def judge(run: Run, expected: Expected, tracer: Tracer) -> Verdict:
     verdict = Verdict()
-    passes: dict[Phase, tuple[dict[str, Tensor] | None, dict[str, Tensor] | None]] = {
-        "forward": (run.outputs, reference.outputs),
-        "backward": (run.gradients, reference.gradients),
-    }
-    for phase, (results, expected) in passes.items():
-        if results is not None and expected is not None:
-            _judge_pass(verdict, phase, results, expected, _NOISE[reference_name], tracer)
+    if run.outputs is not None and expected.run.outputs is not None:
+        _judge_pass(verdict, "forward", run.outputs, expected.run.outputs, expected, tracer)
+    if run.gradients is not None and expected.run.gradients is not None:
+        _judge_pass(verdict, "backward", run.gradients, expected.run.gradients, expected, tracer)
     guilty = tracer.escaped.union(*verdict.harmed.values())
-    for suspect in (*tracer.suspects, *(guilty - tracer.suspects.keys())):
+    for suspect in (*tracer.suspects, *sorted(guilty - tracer.suspects.keys(), key=_place)):
         if severity := "error" if suspect in guilty else suspect.severity:
             verdict.suspects[suspect] = severity
     # A line that fails in forward usually fails the same way in its derivative, and one fix cures both.
@@ -56,58 +60,78 @@ def _judge_pass(
     verdict: Verdict,
     phase: Phase,
     results: dict[str, Tensor],
-    expected: dict[str, Tensor],
-    noise: float,
+    true: dict[str, Tensor],
+    expected: Expected,
     tracer: Tracer,
 ) -> None:
     limits = tracer.limits
-    shared = [name for name in results if name in expected and results[name].numel()]
+    shared = [name for name in results if name in true and results[name].numel()]
+    # Shapes can depend on the values, as after a threshold.
+    alike = [name for name in shared if results[name].shape == true[name].shape]
     gaps = {
-        name: distance(results[name], expected[name]) for name in shared if _alike(results, expected, name)
+        name: gap
+        for name in alike
+        if not _is_zero(
+            gap := distance(results[name], true[name]), results[name], true[name], expected, tracer
+        )
     }
-    gaps = {name: gap for name, gap in gaps.items() if gap.broken or gap.size > noise * gap.difference}
-    typical = statistics.median(
-        [gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()] or [0]
-    )
-    harmed = verdict.harmed[phase] = set()
-    for name, gap in gaps.items():
-        history = tracer.shadows.history(results[name])
-        if history is None or gap.error < limits.visible:
-            continue
-        # Autograd's own formulas cancel wherever a gradient is nearly zero beside the others.
-        matters = gap.broken or gap.difference >= limits.severe * typical * math.sqrt(results[name].numel())
-        harmed |= {each for each in history.blame if matters or not (each.amplifies and each.site.node)}
+    harmed = verdict.harmed[phase] = _culprits(results, gaps, tracer)
     # Gradients are one vector to an optimizer. Outputs each have a scale of their own.
     worst = max((gap.error for gap in gaps.values()), default=0.0)
     verdict.errors[phase] = error = combined(list(gaps.values())).error if phase == "backward" else worst
-    reshaped = any(not _alike(results, expected, name) for name in shared)
-    if tracer.reinterpreted and (reshaped or error >= UNRELATED):
-        harmed.clear()
-        harmed.add(tracer.reinterpreted)
-    if errors := {each for each in tracer.suspects if each.severity == "error"}.union(
+    if tracer.reinterpreted and (alike != shared or error >= UNRELATED):
+        verdict.harmed[phase] = {tracer.reinterpreted}
+    elif errors := {each for each in tracer.suspects if each.severity == "error"}.union(
         *verdict.harmed.values()
     ):
         if error >= limits.severe and not harmed:
             harmed |= errors
-        return
-    if error == math.inf:
-        harmed.add(_unexplained_nan(tracer, phase, gaps))
+    elif error >= limits.severe and expected.assumes_float32 and tracer.first_opaque:
+        message = "the results in this mode and in float64 are unrelated to those in float32"
+        hint = "it assumes float32 data; cast its inputs, as hw.amp.autocast_function(torch.float32) does"
+        harmed.add(Suspect("unsupported", tracer.first_opaque, message, hint))
+    elif error == math.inf:
+        harmed.add(tracer.first_nan or _unexplained_nan(tracer, phase, gaps))
     elif error >= limits.severe:
         verdict.drift.append(_drift(tracer, phase, error))
 
 
-def _alike(results: dict[str, Tensor], expected: dict[str, Tensor], name: str) -> bool:
-    """Shapes can depend on the values, as after a threshold."""
-    return results[name].shape == expected[name].shape
+def _is_zero(gap: Distance, result: Tensor, true: Tensor, expected: Expected, tracer: Tracer) -> bool:
+    """Whether the true values are zero but for rounding, so that a relative error means nothing."""
+    if gap.broken or gap.error < UNRELATED:
+        return False
+    # A half result may be exactly zero, and then only its shadow shows the size of the noise.
+    shadow = tracer.shadows.values(result) if expected.dtype == "float64" else None
+    noise = max(gap.difference, 0 if shadow is None else distance(shadow, true).difference)
+    return gap.size <= _NOISE[expected.dtype] * noise
+
+
+def _culprits(results: dict[str, Tensor], gaps: dict[str, Distance], tracer: Tracer) -> set[Suspect]:
+    sizes = [gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()]
+    typical = statistics.median(sizes or [0])
+    culprits = set()
+    for name, gap in gaps.items():
+        history = tracer.shadows.history(results[name])
+        if history is None or gap.error < tracer.limits.visible:
+            continue
+        stands_out = gap.difference >= tracer.limits.severe * typical * math.sqrt(results[name].numel())
+        for suspect in history.blame:
+            # Any derivative cancels where it is nearly zero. In PyTorch's own formulas, that is only drift.
+            cancels_in_backward = suspect.amplifies and suspect.site.phase == "backward"
+            if gap.broken or not cancels_in_backward or (suspect.site.inside and stands_out):
+                culprits.add(suspect)
+    return culprits
+
+
+def _last_site(tracer: Tracer, phase: Phase) -> Site:
+    return tracer.last.get(phase, tracer.sites.last)
 
 
 def _unexplained_nan(tracer: Tracer, phase: Phase, gaps: dict[str, Distance]) -> Suspect:
-    if tracer.first_nan:
-        return tracer.first_nan
     name = next(name for name, gap in gaps.items() if gap.broken)
     message = f"{name} is not finite where the reference's is, and no operator is seen to cause that"
     hint = "look for code that depends on the dtype, or that computes outside PyTorch"
-    return Suspect("nan", tracer.sites.last._replace(phase=phase), message, hint)
+    return Suspect("nan", _last_site(tracer, phase), message, hint)
 
 
 def _drift(tracer: Tracer, phase: Phase, error: float) -> Suspect:
@@ -116,9 +140,7 @@ def _drift(tracer: Tracer, phase: Phase, error: float) -> Suspect:
     if site := tracer.first_severe.get(phase):
         message += f"; the error first passes {percent(tracer.limits.severe)} here"
     hint = "none is needed if the task's own metric holds; rounding accumulates, and flips ReLUs and maxima"
-    return Suspect(
-        "precision", site or tracer.sites.last._replace(phase=phase), message, hint, {"error": error}
-    )
+    return Suspect("precision", site or _last_site(tracer, phase), message, hint, {"error": error})
 
 
 def prepare_reference(results: dict[str, Tensor]) -> None:
