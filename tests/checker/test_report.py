@@ -230,3 +230,12 @@ def test_names_cannot_steer_the_terminal():
 def test_wrong_calls(arguments, error, message):
     with pytest.raises(error, match=message):
         hw.check(**{"target": square, "args": SMALL, **arguments})
+
+
+def test_outputs_that_are_not_comparable_tensors():
+    x = torch.tensor([1.001, 2.0])
+    number = hw.check(lambda x: x[0].item(), x, modes="bfloat16", backward=False)
+    assert number.outcomes["bfloat16"]["forward"].error == pytest.approx(1e-3, rel=0.01)
+    assert "none is compared" in str(hw.check(torch.argmax, x, modes="bfloat16"))
+    (note,) = hw.check(lambda x: x[x > 1], x, modes="bfloat16", backward=False).findings
+    assert (note.severity, "shape (1,)" in note.message) == ("note", True)

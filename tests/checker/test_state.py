@@ -129,3 +129,36 @@ def test_half_products_are_borrowed(monkeypatch):
     monkeypatch.setitem(overrides.servers, op, lambda a, b: served.append(a.dtype))
     assert hw.check(torch.mm, tuple(torch.randn(2, 4, 4)), modes="float16").ok
     assert served == [torch.float16] * 3
+
+
+def test_a_modules_gradient_hooks_and_helpers_are_left_alone():
+    class Cache:
+        def __init__(self):
+            self.rows = [torch.zeros(2, 4)]
+
+    class Cached(nn.Linear):
+        def forward(self, x):
+            self.cache.rows.append(x.detach())
+            return super().forward(x) @ self.listed[0]
+
+    model, heard = Cached(4, 4), []
+    model.cache, model.listed = Cache(), [model.weight]
+    model.bias.register_hook(heard.append)
+    report = hw.check(model, torch.randn(2, 4), modes=MODES)
+    assert report.ok, report
+    assert (heard, len(model.cache.rows)) == ([], 1)
+    assert model.listed[0] is model.weight
+    assert model.weight.dtype is torch.float32
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make", [torch.jit.script, torch.inference_mode()(copy.deepcopy)], ids=["script", "inference"]
+)
+def test_unusual_modules(make):
+    model, x = make(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), torch.randn(8, 4)
+    before = copy.deepcopy(model.state_dict())
+    report = hw.check(model, x, modes=MODES)
+    assert report.ok, report
+    assert report.outcomes["bfloat16"]["forward"].error > 1e-3
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

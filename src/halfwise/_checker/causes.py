@@ -127,7 +127,7 @@ def born_not_finite(step: Step, actual: Tensor, bad: Tensor) -> Suspect:
 
 
 def new_zeros(result: Result) -> Suspect | None:
-    """Why some values are zero and their shadows are not. That is harmless until something divides by them."""
+    """Why some values are zero and their shadows are not. It is harmless until they are divided by."""
     actual, true, step = result.actual, result.true, result.step
     if actual.count_nonzero() >= true.count_nonzero():
         return None

@@ -126,7 +126,8 @@ class Baseline(Reference):
         modules = [weakref.ref(module) for module in self._modules]
         self._modules.clear()  # a module that the target made for one call ends here
         self.refused = None
-        found = [each for reference in (*modules, *self._tensors) if (each := reference()) is not None]
+        references: list[weakref.ref[Any]] = [*modules, *self._tensors]
+        found = [each for reference in references if (each := reference()) is not None]
         for each in found:
             if isinstance(each, nn.Module):
                 self._state.add_module(each, type(each).__name__)

@@ -14,7 +14,7 @@ from .. import precision
 from .._formats import FORMATS
 from ..precision._names import SETTINGS
 from .calls import is_real
-from .nested import copied, tensors_in
+from .nested import copied, walk
 from .observer import Observer
 from .state import Loan, State, random_state_restored
 
@@ -63,15 +63,17 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
         try:
             with observer, torch.set_grad_enabled(job.backward), around_forward or ExitStack():
                 returned = job.function(*args, **kwargs)
-                outputs = {
-                    name: each for name, each in tensors_in(returned, "output").items() if is_real(each)
-                }
+                outputs = {name: each for name, each in walk(returned, "output") if is_real(each)}
                 ends = list(outputs.values())
                 if job.loss_fn is not None:
                     outputs["loss"] = _checked_loss(job.loss_fn(returned))
                     ends = [outputs["loss"]]
-            # A buffer or parameter that is returned gets its old memory back after the run.
-            outcome.outputs = {name: output.detach() for name, output in outputs.items()}
+            # A captured tensor that is returned gets its old memory back after the run.
+            outcome.outputs = {name: output.detach() for name, output in outputs.items()} | {
+                name: torch.tensor(each, dtype=torch.float64)
+                for name, each in walk(returned, "output")
+                if isinstance(each, float)
+            }
             ends = [end for end in ends if end.requires_grad]
             if job.backward and ends and leaves:
                 outcome.gradients = _backward(job, mode, observer, ends, leaves)

@@ -93,6 +93,8 @@ class Session:
             if expected.outputs is not None:
                 self._report.failure += "Forward ran; backward=False checks it alone.\n"
             return
+        if not expected.outputs:
+            self._remark("No output is a floating-point value, so none is compared.")
         if job.backward and expected.gradients is None:
             self._remark("Backward is not checked, since no output has a gradient.")
         self._starting("float64")

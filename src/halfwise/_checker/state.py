@@ -1,7 +1,8 @@
 """The user's modules, tensors and random state: lent to each run in its dtype, and given back unchanged.
 
-A function reaches its weights through closures and globals, which no copy could redirect. So each tensor
-object stays where it is, and for the length of a run holds other memory.
+A function reaches its modules through closures and globals, which no copy could redirect. So each module
+stays where it is, and for the length of a run holds copies of its tensors. A tensor that is reached directly
+stays the same object, and holds other memory.
 """
 
 import copy
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from .._formats import FORMATS, HALF_DTYPES
 from .._internals import interception
+from .nested import tensors_in
 
 # A tensor's name, the tensor as a run sees it, and the values that the user gave it.
 Loan = tuple[str, Tensor, Tensor]
@@ -25,7 +27,7 @@ class State:
     def __init__(self) -> None:
         self.paths: dict[int, str] = {}  # of modules, by id
         self._roots: list[nn.Module] = []
-        self._captured: list[Tensor] = []
+        self._captured: dict[int, Tensor] = {}
 
     def add_module(self, root: nn.Module, path: str) -> None:
         if id(root) in self.paths:
@@ -40,84 +42,113 @@ class State:
             self.paths.setdefault(id(module), name)
 
     def add_tensor(self, tensor: Tensor) -> None:
-        if not any(tensor is known for _, known, _ in self._tensors()):
-            self._captured.append(tensor)
+        self._captured[id(tensor)] = tensor
 
     def dtypes(self) -> set[torch.dtype]:
-        return {tensor.dtype for _, tensor, _ in self._tensors()}
+        held = (table[key] for _, table, key in self._slots())
+        return {tensor.dtype for tensor in (*held, *self._captured.values())}
 
     def _modules(self) -> list[nn.Module]:
         return list({id(module): module for root in self._roots for module in root.modules()}.values())
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """With names, and whether a module holds them."""
-        for module in self._modules():
-            attributes = ((name, value) for name, value in vars(module).items() if isinstance(value, Tensor))
-            own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *attributes)
-            prefix = self.paths.get(id(module), "")
-            yield from ((f"{prefix}.{name}".lstrip("."), tensor, True) for name, tensor in own)
-        for position, tensor in enumerate(self._captured):
-            yield f"captured tensor {position} of shape {tuple(tensor.shape)}", tensor, False
+    def _slots(self) -> list[tuple[str, Any, str]]:
+        """Each place where a module holds a tensor: its name, a table, and the key there."""
+        return [
+            (f"{self.paths.get(id(module), '')}.{key}".lstrip("."), table, key)
+            for module in self._modules()
+            for table in interception.tensor_tables(module)
+            for key, value in table.items()
+            if isinstance(value, Tensor)
+        ]
 
     @contextmanager
     def lent(self, dtype: torch.dtype | None) -> Iterator[list[Loan]]:
-        """Every tensor holds a copy of its values, in `dtype` if there is one."""
+        """Everything holds a copy of its values, in `dtype` if there is one."""
         with ExitStack() as undo:
             for module in self._modules():
                 undo.enter_context(attributes_restored(module))
-            given: dict[str, Tensor] = {}
-            seen: set[int] = set()
-            for name, tensor, in_module in self._tensors():
-                if id(tensor) in seen or not interception.is_plain(tensor) or tensor.is_inference():
-                    continue
-                seen.add(id(tensor))
-                given[name] = values = tensor.data
-                undo.callback(_give_back, tensor, values, tensor.grad if tensor.is_leaf else None)
-                if tensor.is_leaf:
-                    tensor.grad = None
-                casts = dtype and values.dtype in FORMATS and not (in_module and dtype in HALF_DTYPES)
-                tensor.data = values.to(dtype if casts else values.dtype, copy=True)
-            self._replace_inference_buffers(dtype)
+            slots = [(name, table, key, table[key]) for name, table, key in self._slots()]
+            held = {id(tensor) for *_, tensor in slots}
+            # A module's own cast decides what becomes half, as in the user's program.
+            in_modules = None if dtype in HALF_DTYPES else dtype
+            lent: dict[int, tuple[Tensor, Tensor]] = {}
+            for identity, tensor in self._captured.items():
+                lent[identity] = tensor, tensor.data
+                undo.enter_context(_refilled(tensor, in_modules if identity in held else dtype))
+            loans: dict[int, Loan] = {}
+            for _, table, key, tensor in slots:
+                if id(tensor) not in lent:
+                    lent[id(tensor)] = _copy(tensor, in_modules), tensor.detach()
+                undo.callback(table.__setitem__, key, tensor)
+                table[key] = lent[id(tensor)][0]
             if dtype in HALF_DTYPES:
-                # The module's own cast decides, as in the user's program: it may keep some layers in float32.
                 for root in self._roots:
                     owner = nn.Module if isinstance(root, torch.jit.ScriptModule) else type(root)
                     (owner.half if dtype is torch.float16 else owner.bfloat16)(root)
-            yield [(name, tensor, given[name]) for name, tensor, _ in self._tensors() if name in given]
-
-    def _replace_inference_buffers(self, dtype: torch.dtype | None) -> None:
-        """Caches that were filled under `inference_mode` cannot take other memory."""
-        for module in self._modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                if buffer.is_inference():
-                    cast = dtype if dtype and buffer.dtype in FORMATS else buffer.dtype
-                    interception.replace_buffer(module, name, buffer.to(cast, copy=True))
+            for name, table, key, tensor in slots:
+                loans.setdefault(id(table[key]), (name, table[key], lent[id(tensor)][1]))
+            for position, (identity, tensor) in enumerate(self._captured.items()):
+                name = f"captured tensor {position} of shape {tuple(tensor.shape)}"
+                loans.setdefault(identity, (name, *lent[identity]))
+            yield list(loans.values())
 
 
-def _give_back(tensor: Tensor, values: Tensor, grad: Tensor | None) -> None:
-    tensor.data = values
-    if tensor.is_leaf:
-        tensor.grad = grad
+def _values(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.detach().to(dtype if dtype and tensor.dtype in FORMATS else tensor.dtype, copy=True)
+
+
+def _copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """It has none of the original's hooks, so no optimizer or distributed wrapper hears of its gradient."""
+    if not isinstance(tensor, nn.Parameter):
+        return _values(tensor, dtype).requires_grad_(tensor.requires_grad)
+    if type(tensor) is nn.Parameter:
+        parameter = nn.Parameter(_values(tensor, dtype), tensor.requires_grad)
+    else:
+        parameter = copy.deepcopy(tensor)
+        parameter.data = _values(tensor, dtype)
+    vars(parameter).update({**vars(tensor), **vars(parameter)})
+    return parameter
+
+
+@contextmanager
+def _refilled(tensor: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
+    values, grad = tensor.data, tensor.grad if tensor.is_leaf else None
+    try:
+        if tensor.is_leaf:
+            tensor.grad = None
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = _values(tensor, dtype)
+        yield
+    finally:
+        tensor.data = values
+        if tensor.is_leaf:
+            tensor.grad = grad
 
 
 @contextmanager
 def attributes_restored(module: nn.Module) -> Iterator[None]:
-    """Undo what a forward pass assigns or appends: counters, caches, new buffers."""
-    attributes = dict(vars(module))
+    """Undo what a forward pass or a cast assigns or appends: counters, caches, new buffers."""
+    tables = [vars(module), *(vars(value) for value in vars(module).values() if _serves(value, module))]
+    containers = [*tables, *(value for table in tables for value in table.values())]
     contents: list[tuple[Any, Any]] = [
-        (value, copy.copy(value)) for value in attributes.values() if isinstance(value, dict | list | set)
+        (value, copy.copy(value)) for value in containers if isinstance(value, dict | list | set)
     ]
     try:
         yield
     finally:
-        vars(module).clear()
-        vars(module).update(attributes)
         for container, before in contents:
             if isinstance(container, list):
                 container[:] = before
             elif not _same_items(container, before):
                 container.clear()
                 container.update(before)
+
+
+def _serves(value: object, module: nn.Module) -> bool:
+    """Whether this is an object that keeps state for the module, such as a cache or a wrapper."""
+    if isinstance(value, Tensor | nn.Module | type) or not hasattr(value, "__dict__"):
+        return False
+    return any(each is module for each in vars(value).values()) or bool(tensors_in(value))
 
 
 def _same_items(now: Any, before: Any) -> bool:

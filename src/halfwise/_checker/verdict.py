@@ -94,16 +94,29 @@ def _judge_pass(
         harmed.add(tracer.first_nan or _unexplained_nan(tracer, phase, gaps))
     elif error >= limits.severe:
         verdict.drift.append(_drift(tracer, phase, error))
+    elif reshaped := [name for name in shared if name not in alike]:
+        shapes = (tuple(each[reshaped[0]].shape) for each in (results, true))
+        message = "{} has the shape {} and the reference's has {}, so it is not compared".format(
+            reshaped[0], *shapes
+        )
+        hint = "none is needed if the shape depends on values near a threshold"
+        verdict.drift.append(Suspect("precision", _last_site(tracer, phase), message, hint))
 
 
 def _is_zero(gap: Distance, result: Tensor, true: Tensor, expected: Expected, tracer: Tracer) -> bool:
     """Whether the true values are zero but for rounding, so that a relative error means nothing."""
     if gap.broken or gap.error < UNRELATED:
         return False
+    if expected.dtype == "float32":  # whose noise is large, so a result that is merely very wrong could pass
+        history = tracer.shadows.history(result)
+        cancelled = history is not None and any(suspect.amplifies for suspect in history.blame)
+        return cancelled and gap.size <= _NOISE["float32"] * gap.difference
     # A half result may be exactly zero, and then only its shadow shows the size of the noise.
-    shadow = tracer.shadows.values(result) if expected.dtype == "float64" else None
-    noise = max(gap.difference, 0 if shadow is None else distance(shadow, true).difference)
-    return gap.size <= _NOISE[expected.dtype] * noise
+    shadow = tracer.shadows.values(result)
+    noise = gap if shadow is None else distance(shadow, true)
+    if gap.size and noise.error < UNRELATED:
+        return False
+    return gap.size <= _NOISE["float64"] * max(gap.difference, noise.difference)
 
 
 def _culprits(results: dict[str, Tensor], gaps: dict[str, Distance], tracer: Tracer) -> set[Suspect]:

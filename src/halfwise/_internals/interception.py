@@ -68,6 +68,6 @@ def callers_autocast() -> Iterator[None]:
         torch._C._dispatch_tls_set_dispatch_key_excluded(_CPU_AUTOCAST, before)
 
 
-def replace_buffer(module: torch.nn.Module, name: str, value: torch.Tensor) -> None:
-    """Without the hooks that `setattr` would run."""
-    module._buffers[name] = value
+def tensor_tables(module: torch.nn.Module) -> list[Any]:
+    """Where a module keeps its tensors. Writing there runs none of the hooks that `setattr` would."""
+    return [module._parameters, module._buffers, vars(module)]
