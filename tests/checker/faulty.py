@@ -452,3 +452,13 @@ class Excess(torch.autograd.Function):
 @fault("precision", "aten.sub", "bfloat16", "backward")
 def custom_backward_cancels():
     return lambda x: Excess.apply(x), torch.rand(64) / 200  # cause
+
+
+@torch.library.custom_op("checker_tests::rms_norm", mutates_args=())
+def rms_norm(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True))
+
+
+@fault("overflow", "checker_tests.rms_norm", "float16", backward=False)
+def overflow_inside_an_operator():
+    return lambda x: rms_norm(x) + 1, 300 + torch.randn(4, 64)  # cause

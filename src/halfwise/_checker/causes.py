@@ -170,7 +170,7 @@ def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in step.call.reals[:2])
     message = (
         f"the result of shape {tuple(actual.shape)} is {percent(error)} from what float32 gives for the same "
-        f"operands{shapes and f' ({shapes})'}, and rounding explains {percent(bound)}"
+        f"operands{shapes and f', of shape {shapes}'}, and rounding explains {percent(bound)}"
     )
     hint = "the operator keeps sums or other intermediate values in low precision; run it in float32"
     return Suspect("precision", step.site, message, hint, {"error": error, "bound": bound})
@@ -266,8 +266,8 @@ class Absorptions:
             return None
         value, true = largest(actual), largest(result.true)
         message = (
-            f"{count:.0f} updates were too small to change a {name_of(actual.dtype)} value, which stalls at "
-            f"{value:.4g} when it should be {true:.4g}"
+            f"{count:.0f} updates so far were too small to change a {name_of(actual.dtype)} value, "
+            f"which stalls at {value:.4g} when it should be {true:.4g}"
         )
         hint = "keep the running value in float32, or use one reduction such as sum or cumsum"
         return Suspect("precision", site, message, hint, {"value": value, "expected": true, "count": count})

@@ -104,8 +104,9 @@ def _environment(mode: str) -> Iterator[None]:
         undo.enter_context(torch.enable_grad())
         undo.enter_context(precision.mode("ieee"))
         undo.enter_context(_without_autocast(None))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")  # the hook is ours
         if mode != "float32":  # the target's warnings are shown once
-            undo.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))

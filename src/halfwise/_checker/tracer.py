@@ -1,5 +1,6 @@
 """A mode's run. Each operator is repeated on shadows, tested, and passes on the blame for its error."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._formats import HALF_DTYPES
-from .._internals import interception
+from .._internals import dispatch, interception
 from ..precision._names import Settings
 from . import causes
 from .calls import Call, is_real, wider
@@ -45,6 +46,7 @@ class Tracer(Observer):
         self.first_opaque: Site | None = None  # a custom function or operator that was given half values
         self.first_nan: Suspect | None = None  # even one that float32 shares
         self.reinterpreted: Suspect | None = None
+        self._settings = settings
         self._rounds_products = settings.products is not None
         self._autocast = AutocastWatch(settings.autocast_dtype) if settings.autocast_dtype else None
         self._absorptions = causes.Absorptions()
@@ -119,9 +121,8 @@ class Tracer(Observer):
     def _judge(self, result: Result) -> History | None:
         step, gap, limits = result.step, result.gap, self.limits
         site, error = step.site, gap.error
-        if result.position == 0:
-            self.errors[site.module, site.phase] = error
         if error == 0 and gap.finite:
+            self._chart(result, frozenset())
             return None
         suspect = None
         if not gap.finite:
@@ -134,11 +135,33 @@ class Tracer(Observer):
                 or causes.amplification(result, limits, self.thresholds)
                 or self._absorptions.test(result, limits, self.thresholds)
             )
-        if error >= limits.severe and result.position == 0:
-            self.first_severe.setdefault(site.phase, site)
+        if suspect and suspect.site is site and suspect.kind != "unsupported" and step.call.facts.custom:
+            self._look_inside(step.call, suspect)
         self._accuse(suspect)
         blame = self._inherited(result) | ({suspect} if suspect else set())
+        self._chart(result, blame)
         return History(error, blame, self._rounded_at(result), causes.new_zeros(result))
+
+    def _chart(self, result: Result, blame: frozenset[Suspect]) -> None:
+        """Record the growth of error, but not that of a gradient which cancels to nothing."""
+        site, error = result.step.site, result.gap.error
+        cancelled = error > 1 and any(each.amplifies and each.site.phase == "backward" for each in blame)
+        if result.position == 0 and not cancelled:
+            self.errors[site.module, site.phase] = error
+            if error >= self.limits.severe:
+                self.first_severe.setdefault(site.phase, site)
+
+    def _look_inside(self, call: Call, suspect: Suspect) -> None:
+        """A faulty custom operator may be made of PyTorch's, and then the first of those to fail says why."""
+        if call.written or not all(tensor.is_cpu for tensor in call.tensors):
+            return
+        inner = Tracer(Sites({}, suspect.site.location), self._settings, self.limits.eps, self.thresholds, {})
+        with contextlib.suppress(Exception), inner:
+            dispatch.cpu_kernel(call.op)(*call.args, **call.kwargs)
+        if cause := next((each for each in inner.suspects if each.kind != "autocast"), None):
+            suspect.kind, suspect.hint, suspect.values = cause.kind, cause.hint, cause.values
+            suspect.message = f"inside it, in {cause.site}, {cause.message}"
+            suspect.severity = cause.severity
 
     def _rounded_at(self, result: Result) -> Site | None:
         step = result.step
