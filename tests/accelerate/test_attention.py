@@ -159,6 +159,23 @@ def test_dropout_drops_what_pytorch_drops_and_keeps_a_byte_for_each_score(dtype,
         assert (result - expected).norm() < torch.finfo(dtype).eps * expected.norm()
 
 
+@pytest.mark.parametrize("queries", [3, QUERIES])
+def test_dropout_gradients_of_a_row_that_a_huge_mask_hides(queries):
+    """As Hugging Face masks a padding token. Its weights are even, and must still add up to 1."""
+    query, key, value, upstream = inputs(torch.bfloat16)
+    tensors = query[:, :, :queries], key, value, upstream[:, :, :queries]
+    mask = torch.zeros(queries, KEYS)
+    mask[1] = torch.finfo(torch.bfloat16).min
+
+    def seeded(*tensors):
+        torch.manual_seed(1)
+        return both_passes(*tensors, attn_mask=mask, dropout_p=0.3)
+
+    exact = seeded(*(x.double() for x in tensors))
+    for result, expected in zip(hw.enable()(seeded)(*tensors), exact, strict=True):
+        assert (result - expected).norm() < torch.finfo(torch.bfloat16).eps * expected.norm()
+
+
 def test_dropout_has_second_derivatives_and_a_result_that_may_be_changed():
     def derivatives(x):
         torch.manual_seed(1)

@@ -57,6 +57,13 @@ def test_values_and_strides(name, dtype, onednn, results, monkeypatch):
             assert mine.squeeze().stride() == theirs.squeeze().stride(), layouts
 
 
+@pytest.mark.parametrize("onednn", [True, False])
+def test_strides_of_a_signal_whose_one_channel_came_last(onednn, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    x, weight = torch.randn(3, 24, 1).half().mT, torch.randn(5, 1, 3).half()
+    assert hw.enable()(F.conv1d)(x, weight).stride() == F.conv1d(x, weight).stride()
+
+
 @pytest.mark.parametrize("wanted", [[bool(bits >> i & 1) for i in range(3)] for bits in range(8)])
 def test_only_what_is_wanted_is_computed(wanted, results):
     layer = LAYERS["2d"]

@@ -94,10 +94,27 @@ def test_under_autocast(dtype, onednn, options, monkeypatch):
         output.sum().backward()
         with torch.inference_mode():
             inferred = model(x)[0]
-    assert output.dtype == inferred.dtype == dtype
+    assert output.dtype == inferred.dtype == (dtype if onednn or options else torch.float32)
     ours, theirs = ([parameter.grad for parameter in each.parameters()] for each in (model, wide))
     assert {gradient.dtype for gradient in ours} == {torch.float32}
     assert errors([output, inferred, *ours], [exact, exact, *theirs]).max() < 3 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("options", [{}, {"proj_size": 5}])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_autocast_keeps_the_dtypes_of_a_call_that_pytorch_can_run(dtype, options, mode):
+    model = torch.nn.LSTM(11, 19, 2, **options)
+    x = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(7, 3, 11), [7, 4, 2])
+
+    def results():
+        output, state = model(x)
+        return output.data, *state
+
+    exact = results()
+    with torch.autocast("cpu", dtype), mode():
+        stock, ours = results(), hw.enable()(results)()
+    assert [each.dtype for each in ours] == [each.dtype for each in stock]
+    assert errors(ours, exact).max() < 2 * torch.finfo(dtype).eps
 
 
 def test_second_derivatives_and_batched_gradients():

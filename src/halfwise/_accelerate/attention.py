@@ -38,7 +38,7 @@ class _DroppedAttention(torch.autograd.Function):
             return None, *fused.gradients_of(lambda *qkv: [_unfused(unfused, *qkv)], unfused[:3], [grad])
         check_storages(grad, kept, out, logsumexp)
         call = call._replace(kept=kept.contiguous(), kept_scale=kept_scale)
-        return None, *launch.backward(call, grad, out, logsumexp)
+        return None, *launch.backward(call, grad, out, logsumexp.contiguous())
 
 
 def _unfused(call: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

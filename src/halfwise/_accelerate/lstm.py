@@ -16,7 +16,7 @@ from .._backends.cpu import lstm
 from .._backends.cpu.gemm import is_native
 from .._backends.cpu.storage import check_storages
 from .._formats import HALF_DTYPES
-from .._internals import eager
+from .._internals import eager, onednn
 from .._internals.dispatch import OpOverload
 from . import fused
 from .overrides import take_over, take_over_derivative
@@ -155,9 +155,17 @@ def _packed(x: Tensor, batch_sizes: Tensor, *arguments: Any) -> tuple[Tensor, Te
     return _layers(x, sizes, *arguments) if _suits(x, sizes[0], *arguments) else None
 
 
+def _is_ragged(batch_sizes: Tensor) -> bool:
+    return eager.is_plain_cpu(batch_sizes) and batch_sizes.dim() == 1 and len(set(batch_sizes.tolist())) > 1
+
+
 def _serve(op: OpOverload, *arguments: Any) -> Any:
+    is_packed = op is torch.ops.aten.lstm.data
+    fuse, state = (_packed, arguments[2]) if is_packed else (_padded, arguments[1])
     if not torch.is_autocast_enabled("cpu"):
-        return (_padded if op is torch.ops.aten.lstm.input else _packed)(*arguments)
+        return fuse(*arguments)
+    if len(state) != 2 or state[0].shape != state[1].shape:
+        return None  # with projections, PyTorch works, and keeps the cell in float32
     dtype = torch.get_autocast_dtype("cpu")
 
     def cast(argument: Any) -> Any:
@@ -167,7 +175,11 @@ def _serve(op: OpOverload, *arguments: Any) -> Any:
         return argument.to(dtype) if eligible else argument
 
     with torch.autocast("cpu", enabled=False):
-        return op(*map(cast, arguments))
+        if onednn.is_enabled() and not (is_packed and _is_ragged(arguments[1])):
+            return op(*map(cast, arguments))
+        results = fuse(*map(cast, arguments))
+    # Away from oneDNN PyTorch works too, and a program may rely on the dtype that it gives.
+    return results and tuple(each.to(torch.promote_types(dtype, state[1].dtype)) for each in results)
 
 
 for _op in (torch.ops.aten.lstm.input, torch.ops.aten.lstm.data):

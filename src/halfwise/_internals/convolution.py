@@ -18,6 +18,8 @@ def choice(input: torch.Tensor, weight: torch.Tensor, *settings: Sequence[int] |
     """For a valid call, whether PyTorch gives it to oneDNN, and whether the results are channels-last."""
     backend = _C._select_conv_backend(input, weight, None, *settings)
     if input.dim() == 3:  # PyTorch makes the input contiguous, and computes in two dimensions
-        input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
+        # One channel is contiguous whatever its stride, and so can still pass for channels-last.
+        input = input.unsqueeze(2) if input.is_contiguous() else input.new_empty(1, 1, 1, 1)
+        weight = weight.unsqueeze(2)
     memory_format = _C._conv_determine_backend_memory_format(input, weight, backend)
     return int(backend) in _ONEDNN, memory_format is not torch.contiguous_format

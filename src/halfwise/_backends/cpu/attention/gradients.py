@@ -48,7 +48,7 @@ _BUFFERS = [*[(BLOCK_KEYS, 0)] * 7, *[(_BAND, 0)] * 4, *[(0, _BAND)] * 2]
 
 class Gradients(NamedTuple):
     grad: int
-    logsumexp: int
+    logsumexp: int  # with dropout, each is followed by its remainder
     grad_query: int
     grad_key: int
     grad_value: int
@@ -108,7 +108,9 @@ def differentiate(job: Record, task: Value, scratch: Pointer, isa: Isa, variant:
             for row in loop(start, end):
                 own = (weights + row * SCORES_STRIDE, slopes + row * SCORES_STRIDE)
                 given = (head.mask(top + row, first, variant), head.kept(top + row, first))
-                statistics = (head.row("logsumexp", top + row, F32).load(), centres[place + row])
+                logsumexp = head.row("logsumexp", top + row, F32)
+                remainder = logsumexp[1] if variant.has_dropout else constant(0.0, F32)
+                statistics = (logsumexp.load(), remainder, centres[place + row])
                 _weigh(job, *own, *given, seen_by(row), count, *statistics, variant, isa)
             target = query_sums + (place + start) * width
             multiply_strip(slopes + at, keys, count, columns, job.width, target, width, YES, BY_QUERY, isa)
@@ -185,6 +187,7 @@ def _weigh(
     seen: Value,
     count: Value,
     logsumexp: Value,
+    remainder: Value,
     centre: Value,
     variant: Variant,
     isa: Isa,
@@ -193,7 +196,8 @@ def _weigh(
     lanes = isa.lanes
     for k, present, score in softmax.scores(job, weights, mask, seen, variant, isa):
         # Beside a huge mask, another kernel's rounding could put the log-sum-exp far below a score.
-        weight = exp_without_subnormals(minimum(score - logsumexp, 0.0))
+        exponent = minimum(score - logsumexp, 0.0)
+        weight = exp_without_subnormals(exponent - remainder if variant.has_dropout else exponent)
         slope, used = (slopes + k).load(lanes), weight
         if variant.has_dropout:
             factors = softmax.dropout_factors(job, kept + k, present, isa)

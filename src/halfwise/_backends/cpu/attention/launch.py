@@ -14,7 +14,11 @@ from .arguments import Attention, Geometry, Variant, row_strides
 
 
 def forward(call: Attention, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`out`, which is a new tensor of the query's shape, and the log-sum-exp of each query's scores."""
+    """`out`, which is a new tensor of the query's shape, and the log-sum-exp of each query's scores.
+
+    With dropout that is two terms, the peak and the remainder. In a row that a huge mask hides, their sum
+    would lose the remainder, and each key would get a weight of 1 in backward.
+    """
     query = call.query
     batch, heads, queries, _ = query.shape
     peaks, totals = query.new_empty(2, batch, heads, queries, dtype=torch.float32)
@@ -23,6 +27,8 @@ def forward(call: Attention, out: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     launch(*call.inputs(target), peaks.data_ptr(), totals.data_ptr())
     if target is not out:
         out.copy_(target)
+    if call.kept is not None:
+        return out, torch.stack([peaks, totals.log_()], -1)
     logsumexp = query.new_empty(batch, queries, heads, dtype=torch.float32).transpose(1, 2)
     return out, torch.add(totals.log_(), peaks, out=logsumexp)
 
