@@ -3,13 +3,10 @@
 Each keeps its relative accuracy in the tails, so that a result still rounds to the right half value there.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
-import numpy
-from numpy.polynomial import Chebyshev, Polynomial
-
+from .activation_facts import DENSITY_AT_ZERO, FLAT_FROM, NORMAL_LIMIT, normal_tail_coefficients
 from .jit import F32, I32, Value, fma, intrinsic, maximum, minimum, select
 
 # Adding this rounds a float32 to an integer, which is then in its low bits.
@@ -17,10 +14,6 @@ _ROUNDER = 1.5 * 2**23
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# From here on, the normal distribution's tail is below float32's smallest value.
-_NORMAL_LIMIT = 15.0
-# From here on, the slopes of gelu and silu are exactly 0 or 1 in float32.
-_FLAT_FROM = 128.0
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -71,26 +64,13 @@ def _tanh(x: Value) -> Value:
     return intrinsic("copysign", exp_minus_one / (exp_minus_one + 2.0), x)
 
 
-@functools.cache
-def _tail_coefficients() -> list[float]:
-    """Φ(−x) e^(x²/2) / t is smooth in t = 1 / (1 + x/4). Degree 8 interpolates it to float32's precision."""
-
-    def scaled_tail(t: float) -> float:
-        x = 4 * (1 / t - 1)
-        return math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) / t
-
-    domain = [1 / (1 + _NORMAL_LIMIT / 4), 1]
-    fit = Chebyshev.interpolate(numpy.vectorize(scaled_tail), 8, domain=domain)
-    return [float(coefficient) for coefficient in fit.convert(kind=Polynomial).coef]
-
-
 def _normal(x: Value) -> tuple[Value, Value]:
     """The normal distribution function Φ(x), and its density."""
-    size = minimum(intrinsic("fabs", x), _NORMAL_LIMIT)
+    size = minimum(intrinsic("fabs", x), NORMAL_LIMIT)
     gaussian = _exp_of_negative(size * size * -0.5)
     t = 1.0 / fma(size, 0.25, 1.0)
-    tail = gaussian * (t * _polynomial(t, _tail_coefficients()))
-    return select(x < 0.0, tail, 1.0 - tail), gaussian * (1 / math.sqrt(2 * math.pi))
+    tail = gaussian * (t * _polynomial(t, normal_tail_coefficients()))
+    return select(x < 0.0, tail, 1.0 - tail), gaussian * DENSITY_AT_ZERO
 
 
 def activate(name: str, x: Value) -> Value:
@@ -110,7 +90,7 @@ def activate(name: str, x: Value) -> Value:
 
 def _finite(kept: Value) -> Value:
     """A sum may overflow when it is kept in half, though its activation, taken in float32, is zero."""
-    return minimum(maximum(kept, -_FLAT_FROM), _FLAT_FROM)
+    return minimum(maximum(kept, -FLAT_FROM), FLAT_FROM)
 
 
 def times_slope(name: str, grad: Value, kept: Value) -> Value:

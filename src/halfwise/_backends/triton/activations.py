@@ -3,18 +3,16 @@
 Clamps are written with `where`: `maximum` and `minimum` keep a NaN in the interpreter, but not on a GPU.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
-from ..cpu import activations as cpu
+from ..cpu import activation_facts as facts
 
-_NORMAL_LIMIT = tl.constexpr(cpu._NORMAL_LIMIT)
-_FLAT_FROM = tl.constexpr(cpu._FLAT_FROM)
-_NORMAL_TAIL = tl.constexpr(tuple(cpu._tail_coefficients()))
-_NORMAL_TAIL_TERMS = tl.constexpr(len(cpu._tail_coefficients()))
-_DENSITY_AT_ZERO = tl.constexpr(1 / math.sqrt(2 * math.pi))
+_NORMAL_LIMIT = tl.constexpr(facts.NORMAL_LIMIT)
+_FLAT_FROM = tl.constexpr(facts.FLAT_FROM)
+_NORMAL_TAIL = tl.constexpr(facts.normal_tail_coefficients())
+_NORMAL_TAIL_TERMS = tl.constexpr(len(_NORMAL_TAIL.value))
+_DENSITY_AT_ZERO = tl.constexpr(facts.DENSITY_AT_ZERO)
 
 # Below this, 1 − e^(−2x) would cancel, and the series of tanh(x) / x in x² is within 2⁻²⁶.
 _TANH_SERIES_LIMIT = tl.constexpr(0.35)
