@@ -14,6 +14,8 @@ _ORDINARY_BITS: int = _ORDINARY.raw_repr()
 
 def is_plain_cpu(tensor: torch.Tensor) -> bool:
     """Whether its memory holds its values: it is dense, and not batched, lazily negated, fake or the like."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
     return tensor.is_cpu and not torch._C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY_BITS
 
 

@@ -1,0 +1,63 @@
+"""Seeing past a subclass's Python methods, as PyTorch's own kernels do.
+
+A subclass may override `shape`, `stride` or `data_ptr`, from which our kernels work out addresses. They get
+a plain alias instead. One with `__torch_dispatch__` is left alone: its memory is never ours to read.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import dispatch
+
+_Key = torch._C.DispatchKey
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype)
+
+# Takes the arguments' types. It runs no Python, so every call can afford it.
+are_plain = frozenset(_PLAIN_TYPES).issuperset
+
+_IN_MEMORY = dispatch.KeySet(_Key.ADInplaceOrView)
+for _key in (_Key.CPU, _Key.AutogradCPU, _Key.AutocastCPU, _Key.CUDA, _Key.AutogradCUDA, _Key.AutocastCUDA):
+    _IN_MEMORY = _IN_MEMORY.add(_key)
+_IN_MEMORY_BITS: int = _IN_MEMORY.add(_Key.Negative).add(_Key.Conjugate).raw_repr()
+
+
+def is_in_memory(argument: object) -> bool:
+    """Whether it is a dense CPU or GPU tensor with a storage of its own, and not a wrapper or a fake."""
+    if not isinstance(argument, torch.Tensor):
+        return False
+    return not torch._C._dispatch_keys(argument).raw_repr() & ~_IN_MEMORY_BITS
+
+
+def plain(argument: Any) -> Any:
+    """Gradients flow through the alias."""
+    if isinstance(argument, list):
+        return all_plain(argument)
+    if type(argument) in _PLAIN_TYPES or not is_in_memory(argument):
+        return argument
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor.as_subclass(argument, torch.Tensor)
+
+
+def all_plain(arguments: Sequence[Any]) -> Sequence[Any]:
+    return arguments if are_plain(map(type, arguments)) else list(map(plain, arguments))
+
+
+def call_plainly(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """For a function that may write its arguments, resize its keywords, and return either."""
+    if are_plain(map(type, keywords.values())):
+        aliases, named = all_plain(arguments), keywords
+        if aliases is arguments:
+            return function(*arguments, **keywords)
+    else:
+        aliases, named = all_plain(arguments), {name: plain(value) for name, value in keywords.items()}
+    result = function(*aliases, **named)
+    with torch._C.DisableTorchFunction():
+        for alias, original in zip(named.values(), keywords.values(), strict=True):
+            if alias is not original and is_in_memory(alias) and alias.size() != torch.Tensor.size(original):
+                torch.Tensor.set_(original, alias)
+    originals = dict(zip(map(id, (*aliases, *named.values())), (*arguments, *keywords.values()), strict=True))
+    if isinstance(result, tuple):
+        return tuple(originals.get(id(item), item) for item in result)
+    return originals.get(id(result), result)
