@@ -19,8 +19,9 @@ import torch
 
 from .._internals import dispatch, stock
 from .._internals.dispatch import OpOverload
+from .._internals.subclasses import are_plain, call_plainly
 
-# Takes the operator's arguments, all dense CPU tensors. Returns the result, or None to leave it to PyTorch.
+# Takes the operator's arguments: dense CPU tensors of no subclass. Returns the result, or None to decline.
 Server = Callable[..., Any]
 
 # Takes PyTorch's kernel, then the operator's arguments, all dense CPU tensors. Returns the result.
@@ -79,7 +80,7 @@ def take_over_derivative(op: OpOverload, serve: Server) -> None:
         redispatch, seat = dispatch.redispatcher(op), Seat(op, serve)
 
         def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-            if active and (result := seat.serve(*arguments, **keywords)) is not None:
+            if active and (result := call_plainly(seat.serve, arguments, keywords)) is not None:
                 return result
             return redispatch(stock.to_stock_autograd(keys), *arguments, **keywords)
 
@@ -136,7 +137,10 @@ def _override(op: OpOverload, library: torch.library.Library) -> _Override:
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         if active and keys.raw_repr() == served_keys:
-            result = seat.serve(*arguments, **keywords)
+            if not keywords and are_plain(map(type, arguments)):
+                result = seat.serve(*arguments)
+            else:
+                result = call_plainly(seat.serve, arguments, keywords)
             if result is not None:
                 return result
         return hand_back(keys & dispatch.AFTER_BACKEND_SELECT, *arguments, **keywords)

@@ -5,6 +5,7 @@ import torch
 from .._formats import HALF_DTYPES
 from .cpu.gemm import Form, product
 from .cpu.storage import check_storages
+from .handover import check_memory
 from .reference import products as reference
 
 
@@ -14,6 +15,7 @@ def _is_dense_cpu(tensor: torch.Tensor) -> bool:
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if not (_is_dense_cpu(a) and _is_dense_cpu(b)):
+        check_memory(a, b)
         return reference.matmul(a, b)
     half = a.dtype in HALF_DTYPES
     result = product(Form.MATMUL, as_one_matrix(a) if b.dim() <= 2 else a, b) if half else None
@@ -33,6 +35,8 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
             if (result := product(form, as_one_matrix(x), weight, bias)) is not None:
                 return result
         check_storages(x, weight, bias)
+    else:
+        check_memory(x, weight, bias)
     return reference.linear(x, weight, bias)
 
 

@@ -12,6 +12,7 @@ from .._regroup_plan.table import Integers
 from . import triton
 from .cpu import regroup as cpu
 from .cpu.storage import address, check_storages
+from .handover import check_memory
 from .reference import regroup as reference
 from .resident import refuse_during_capture
 
@@ -23,6 +24,7 @@ def regroup(
 ) -> None:
     """Fill new, contiguous `outputs` from dense `values` on the same device. Their shapes fit the plan."""
     if outputs and not _by_kernel(values, outputs, plan, key_dim):
+        check_memory(*values)
         reference.regroup(values, outputs, plan, key_dim)
 
 

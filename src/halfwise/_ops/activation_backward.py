@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._backends import mlp as backend
+from .._backends.handover import check_memory
 from .._backends.reference.activations import ACTIVATIONS, widened
 from .define import define_operator
 from .matmul import total
@@ -46,6 +47,7 @@ class _Derivatives:
 
     def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
         upstream, kept = ctx.saved_tensors
+        check_memory(upstream, kept, *grad)
         both = total([None if part is None else widened(part) for part in grad])
         by_upstream = both * ctx.activation.slope(widened(kept)) if needed[0] else None
         by_kept = both * upstream * ctx.activation.slope_derivative(widened(kept)) if needed[1] else None

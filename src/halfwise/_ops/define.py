@@ -4,6 +4,7 @@
 `torch.func.grad` raises.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 
 from .._internals import dispatch
 from .._internals.dispatch import OpOverload
+from .._internals.subclasses import all_plain
 
 _library = torch.library.Library("halfwise", "FRAGMENT")
 
@@ -55,9 +57,11 @@ def define_operator(
     """Define `torch.ops.halfwise.<name>`. The schema has no keyword-only arguments and mutates nothing."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op: OpOverload = getattr(torch.ops.halfwise, name).default
-    dispatch.register_kernel(_library, name, kernel, "CompositeExplicitAutograd")
+    dispatch.register_kernel(_library, name, _on_plain_tensors(kernel), "CompositeExplicitAutograd")
     if dense_cpu_kernel:
-        dispatch.register_kernel(_library, name, dense_cpu_kernel, "CPU")
+        dispatch.register_kernel(_library, name, _on_plain_tensors(dense_cpu_kernel), "CPU")
+    for key in ("NestedTensorCPU", "NestedTensorCUDA"):
+        dispatch.register_kernel(_library, name, functools.partial(_refuse_nested, name), key)
     dispatch.register_kernel(
         _library, name, _autograd_kernel(op, name, derivatives), "Autograd", with_keyset=True
     )
@@ -75,6 +79,14 @@ def call_without_derivatives(op: OpOverload, *arguments: Any) -> Any:
         return op(*arguments)
     with dispatch.below_autograd():
         return op(*arguments)
+
+
+def _on_plain_tensors(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: kernel(*all_plain(arguments))
+
+
+def _refuse_nested(name: str, *arguments: Any) -> None:
+    raise NotImplementedError(f"halfwise::{name} needs dense tensors, but got a nested one")
 
 
 def _materialising_kernel(op: OpOverload) -> Callable[..., Any]:
@@ -137,7 +149,7 @@ def _autograd_kernel(op: OpOverload, name: str, derivatives: Derivatives) -> Cal
         needed = ctx.needs_input_grad
         if all(grad is None for grad in grads):
             return (None,) * len(needed)
-        grad = list(grads) if ctx.returns_list else grads[0]
+        grad = all_plain(list(grads)) if ctx.returns_list else all_plain(grads)[0]
         # Forward settled the dtypes. A region around the call to backward must not change them.
         with dispatch.without_autocast():
             return None, *_flatten(derivatives.backward(ctx, _nest(needed[1:], ctx.list_lengths), grad))
@@ -154,11 +166,13 @@ def _autograd_kernel(op: OpOverload, name: str, derivatives: Derivatives) -> Cal
     node: Any = type("Halfwise" + name.title().replace("_", ""), (dispatch.SingleLevelFunction,), methods)
 
     def kernel(keys: Any, *given: Any) -> Any:
-        arguments = (*given, *defaults[len(given) :])  # the dispatcher drops trailing defaults
+        arguments: Sequence[Any] = (*given, *defaults[len(given) :])  # the dispatcher drops trailing defaults
         if dispatch.inside_func_transform() or dispatch.inside_forward_ad():
+            arguments = all_plain(arguments)
             with dispatch.allow_single_level_function():
                 output = node.apply((keys, arguments, True), *_flatten(arguments))
         elif torch.is_grad_enabled() and dispatch.any_requires_grad(*arguments):
+            arguments = all_plain(arguments)
             output = node.apply((keys, arguments, False), *_flatten(arguments))
         else:
             return compute(keys, arguments)

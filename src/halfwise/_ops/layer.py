@@ -2,6 +2,7 @@
 
 import torch
 
+from .._backends.handover import check_memory
 from .._backends.reference.activations import ACTIVATIONS
 from .activation_backward import check_activation
 from .define import is_ordinary
@@ -17,6 +18,8 @@ def linear(
     For half CPU tensors, the bias and the activation are applied in float32, before the one rounding.
     """
     ordinary = is_ordinary(x) and is_ordinary(weight) and (bias is None or is_ordinary(bias))
+    if not ordinary:
+        check_memory(x, weight, bias)
     compute = linear_op if ordinary else torch.nn.functional.linear
     if activation is None or activation == "none":
         return compute(x, weight, bias)

@@ -9,7 +9,8 @@ from .._backends import products
 from .._backends.reference import products as reference
 from ..amp import register_autocast
 from .define import define_operator
-from .matmul import mapped_product, product_gradients, total
+from .flops import count_flops
+from .matmul import mapped_product, product_flops, product_gradients, total
 
 
 class _Derivatives:
@@ -75,3 +76,4 @@ linear_op = define_operator(
     vmap=lambda info, dims, *arguments: (mapped_linear(dims, *arguments), 0),
 )
 register_autocast(linear_op)
+count_flops(linear_op, product_flops)

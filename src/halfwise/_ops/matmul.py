@@ -7,15 +7,18 @@ from typing import Any
 import torch
 
 from .._backends import products
+from .._backends.handover import check_memory
 from .._backends.reference import products as reference
 from ..amp import register_autocast
 from .define import define_operator, is_ordinary
+from .flops import count_flops
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`torch.matmul`, with half-precision CPU products summed in float32 and rounded once."""
     if is_ordinary(a) and is_ordinary(b):
         return matmul_op(a, b)
+    check_memory(a, b)
     return torch.matmul(a, b)
 
 
@@ -120,6 +123,10 @@ def _vmap(
     return mapped_product(a, dims[0], b, dims[1]), 0
 
 
+def product_flops(first: Sequence[int], *others: Any, out_shape: Sequence[int]) -> int:
+    return 2 * math.prod(out_shape) * first[-1]
+
+
 matmul_op = define_operator(
     "matmul(Tensor a, Tensor b) -> Tensor",
     kernel=products.matmul,
@@ -128,3 +135,4 @@ matmul_op = define_operator(
     vmap=_vmap,
 )
 register_autocast(matmul_op)
+count_flops(matmul_op, product_flops)

@@ -4,17 +4,20 @@ What backward needs is returned after the output, and not hidden on the context.
 derivative flow through it, and lets the compiler see it.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from .._backends import mlp as backend
+from .._backends.handover import check_memory
 from .._backends.reference.activations import ACTIVATIONS
 from ..amp import register_autocast
 from ..amp._operators import cast_argument
 from .activation_backward import activation_backward_op, check_activation, sum_over_rows
 from .define import call_without_derivatives, define_operator, is_ordinary
+from .flops import count_flops
 from .linear import linear_op, mapped_linear
 from .matmul import matmul_op, total
 
@@ -61,6 +64,7 @@ def _unfused(
             "mlp: biases must be tensors or None, but got text; the activation comes after biases"
         )
     _check_counts(weights, biases)
+    check_memory(x, *weights, *biases)
     activations = _layer_activations(len(weights), activation, activate_last)
     for weight, bias, name in zip(weights, biases, activations, strict=True):
         x = ACTIVATIONS[name].function(torch.nn.functional.linear(x, weight, bias))
@@ -267,6 +271,10 @@ def _vmap(
     return outputs, [0] * len(outputs)
 
 
+def _flops(x: Sequence[int], weights: Sequence[Sequence[int]], *others: Any, out_shape: Any) -> int:
+    return 2 * math.prod(x[:-1]) * sum(map(math.prod, weights))
+
+
 mlp_op = define_operator(
     "mlp(Tensor x, Tensor[] weights, Tensor?[] biases, str activation, bool activate_last, bool keep) "
     "-> Tensor[]",
@@ -277,3 +285,4 @@ mlp_op = define_operator(
     vmap=_vmap,
 )
 register_autocast(mlp_op)
+count_flops(mlp_op, _flops)

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 
 from .._backends import tabulated
+from .._backends.handover import check_memory
 from .._formats import HALF_DTYPES
 from .define import define_operator
 
@@ -60,6 +61,7 @@ def apply(name: str, x: torch.Tensor, out: torch.Tensor | None = None, label: st
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{label}: the input must be a tensor, but it is {type(x).__name__}")
     if not (x.is_floating_point() or x.is_complex()):
+        check_memory(x)
         x = x.to(torch.get_default_dtype())
     tabulated.check_input(x, label)  # for a sparse tensor, the dispatcher's error would not say why
     if out is None:
@@ -74,6 +76,7 @@ def apply(name: str, x: torch.Tensor, out: torch.Tensor | None = None, label: st
 
 
 def write_out(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    check_memory(out)
     if out.shape == result.shape and out.dtype == result.dtype and out.device == result.device:
         return out.copy_(result)
     # Through an operator of PyTorch's, for its own rules on resizing, casting and devices.
@@ -82,6 +85,7 @@ def write_out(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
 
 def _exact_product(first: torch.Tensor, second: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """Two gradients as one factor of a derivative at `x`. In half it would round, and could overflow."""
+    check_memory(first, second)
     return first.float() * second.float() if x.dtype in HALF_DTYPES else first * second
 
 

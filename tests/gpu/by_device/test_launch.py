@@ -48,10 +48,13 @@ def test_nothing_is_launched_for_empty_tensors(device, launches):
     assert not launches
 
 
-def test_a_freed_storage_is_an_error_and_not_a_fault(device):
+@pytest.mark.parametrize("switch", ["1", "0"])
+def test_a_freed_storage_is_an_error_and_not_a_fault(device, switch, monkeypatch):
+    monkeypatch.setenv("HALFWISE_TRITON", switch)
     x = sample(device)
+    other = x.t().clone()
     x.untyped_storage().resize_(0)
-    for call in calls(x):
+    for call in [*calls(x), lambda: hw.matmul(x, other), lambda: hw.linear(x, other.t())]:
         with pytest.raises(RuntimeError, match="freed or resized"):
             call()
 

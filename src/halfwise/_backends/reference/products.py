@@ -2,12 +2,16 @@
 
 import torch
 
+from ..handover import check_meta
+
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    check_meta("matmul", a, b)
     return _dense_in_order(torch.matmul(a, b))
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    check_meta("linear", x, weight, bias)
     return _dense_in_order(torch.nn.functional.linear(x, weight, bias))
 
 
