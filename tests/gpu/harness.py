@@ -69,6 +69,11 @@ def _load_with_garbage(pointers, mask, other, *options):
     return type(builder).create_masked_load(builder, pointers, mask, other, *options)
 
 
+def _exp_as_on_a_gpu(x):
+    """By a power of two, whose rounded exponent costs accuracy in proportion to x."""
+    return interpreter.TensorHandle(np.exp2(x.data * np.float32(np.log2(np.e))), x.dtype.scalar)
+
+
 @contextlib.contextmanager
 def interpreting():
     """CPU tensors are routed as a GPU's would be, and the launches run in the interpreter."""
@@ -81,7 +86,9 @@ def interpreting():
         scope = interpreter._patch_lang(_USES_THE_LANGUAGE)
         try:
             with (
-                mock.patch.multiple(builder, create_masked_load=load, create_masked_store=store),
+                mock.patch.multiple(
+                    builder, create_masked_load=load, create_masked_store=store, create_exp=_exp_as_on_a_gpu
+                ),
                 np.errstate(all="ignore"),
             ):
                 _interpreted(kernel.fn).run(*arguments, **options)

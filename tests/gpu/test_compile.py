@@ -115,6 +115,7 @@ def test_the_machine_code(compiled, case, tmp_path):
         # bfloat16's subnormals are float32's, and must not be flushed.
         assert not re.search(r"\.ftz\b|float_denorm_mode_(32|16_64) [012]", code(kernel))
         assert kernel.metadata.shared <= 16 << 10
+        assert not getattr(kernel.metadata, "global_scratch_size", 0)  # a launch would need an allocator
 
 
 def test_no_kernel_is_left_out():
