@@ -24,7 +24,8 @@ TOLERANCE = 8 * torch.finfo(HALF).eps
 # Our words, and PyTorch's where it takes a view first.
 LOST = "freed or resized|out of bounds for storage"
 
-READ_NO_TENSOR = {
+# These read no tensor's values, except for the window's beta, which has tests of its own.
+OUTSIDE_THE_MATRIX = {
     *("enable", "disable", "is_enabled", "keep_fp32", "special", "special.kaiser_window"),
     "compat.fbgemm.kt_regroup_arguments",
 }
@@ -92,7 +93,7 @@ def test_nothing_is_left_out():
         public |= {f"{module}.{name}" for name in importlib.import_module(f"halfwise.{module}").__all__}
     registered = torch._C._dispatch_get_all_op_names()
     public |= {name.replace("halfwise::", "ops.") for name in registered if name.startswith("halfwise::")}
-    assert public - READ_NO_TENSOR == {name.split()[0] for name in OURS}
+    assert public - OUTSIDE_THE_MATRIX == {name.split()[0] for name in OURS}
 
 
 @pytest.mark.parametrize("name", [*DISTINCT, *SERVED, *WRITING])
@@ -283,3 +284,15 @@ def test_forward_mode_by_each_argument_agrees_with_differences(differentiate, na
             assert_right(
                 results, [(a - b) / 2e-5 for a, b in zip(shifted(1e-5), shifted(-1e-5), strict=True)]
             )
+
+
+@pytest.mark.parametrize("differentiate", [by_func, by_dual])
+def test_a_windows_beta_has_no_silent_zero_for_a_derivative(differentiate):
+    with pytest.raises(TypeError, match="no derivative by beta"):
+        differentiate(lambda beta: hw.special.kaiser_window(5, beta=beta), torch.tensor(2.0), torch.ones(()))
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_a_windows_beta_with_too_small_a_storage(kind):
+    with pytest.raises(RuntimeError, match=LOST):
+        hw.special.kaiser_window(5, beta=UNREADABLE[kind](torch.tensor(2.0)))

@@ -4,7 +4,9 @@ import numbers
 import sys
 
 import torch
+from torch.autograd import forward_ad
 
+from .._backends.handover import check_memory
 from .._formats import FORMATS, round_once
 from ._functions import i0e
 
@@ -29,6 +31,9 @@ def kaiser_window(
     if isinstance(beta, torch.Tensor):
         if beta.requires_grad:
             raise TypeError("kaiser_window: beta requires grad, but the window has no gradient by beta")
+        if forward_ad.unpack_dual(beta).tangent is not None:
+            raise TypeError("kaiser_window: beta has a tangent, but the window has no derivative by beta")
+        check_memory(beta)
     elif not isinstance(beta, (numbers.Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"kaiser_window: beta must be a real number, but it is {beta!r}")
     if beta != beta:
