@@ -5,6 +5,11 @@ import torch
 UNIT_ROUNDOFF = 2.0**-24
 
 
+def every_value(dtype):
+    """In the order of their bit patterns."""
+    return torch.arange(1 << 16).to(torch.int16).view(dtype)
+
+
 def half_ulp(magnitudes, dtype):
     facts = torch.finfo(dtype)
     binade = magnitudes.clamp(min=facts.smallest_normal).log2().floor().exp2()

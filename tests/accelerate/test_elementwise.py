@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import halfwise as hw
 from halfwise._accelerate.elementwise import MIN_ELEMENTS
-from tests.oracle import assert_rounded_once
+from tests.oracle import assert_rounded_once, every_value
 
 
 def _sigmoid(x):
@@ -30,10 +30,6 @@ FUNCTIONS = {
     "tanh": (torch.tanh, mpmath.tanh, False),
     "erf": (torch.erf, mpmath.erf, False),
 }
-
-
-def every_value(dtype):
-    return torch.arange(1 << 16).to(torch.int16).view(dtype)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from halfwise._backends.cpu.jit import F32, I16, Pointer, Schedule, kernel, load_floats, loop, store_floats
-from tests.oracle import assert_same_bits
+from tests.oracle import assert_same_bits, every_value
 
 
 class Arguments(NamedTuple):
@@ -32,10 +32,6 @@ def converted(values, half, isa):
         Schedule(1, 1), (values.data_ptr(), result.data_ptr(), values.numel())
     )
     return result
-
-
-def every_value(dtype):
-    return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
 
 
 def test_widening(isa, dtype):

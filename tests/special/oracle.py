@@ -203,10 +203,6 @@ def ulps_from(actual, value, dtype):
     return float(abs(mp.ldexp(actual - value, -int(spacing))))
 
 
-def every_value(dtype):
-    return torch.arange(1 << 16).to(torch.int16).view(dtype)
-
-
 def same(actual, expected):
     """Equal bit for bit, except that one NaN is as good as another."""
     if actual.dtype != expected.dtype or actual.shape != expected.shape:

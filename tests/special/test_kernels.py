@@ -10,7 +10,8 @@ from halfwise._backends.reference import lookup as reference
 from halfwise._formats import round_once
 from halfwise.special._definitions import DEFINITIONS
 from tests.guarded import guarded
-from tests.special.oracle import every_value, same
+from tests.oracle import every_value
+from tests.special.oracle import same
 
 
 def random_bits(count, dtype):

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import halfwise as hw
+from tests.oracle import every_value
 from tests.special.oracle import (
     I0_FAMILY,
     NAMES,
     besselk,
     bessely,
-    every_value,
     exact,
     is_correctly_rounded,
     rounded,

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from tests.special.oracle import every_value, is_correctly_rounded, same, ulps_from
+from tests.oracle import every_value
+from tests.special.oracle import is_correctly_rounded, same, ulps_from
 
 
 @hw.tabulate

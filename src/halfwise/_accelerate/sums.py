@@ -14,6 +14,7 @@ from .._formats import HALF_DTYPES
 from .._internals import dispatch, onednn
 from .._internals import sums as private
 from .._internals.dispatch import OpOverload
+from .._sizes import ceil_div
 from .overrides import Server, take_over
 
 aten = torch.ops.aten
@@ -74,7 +75,7 @@ def _windows_overlap(
     if not stride or min(stride) < 1:
         return False
     sizes, strides = ((list(numbers) * dims)[:dims] for numbers in (size, stride))
-    return math.prod(-(-length // step) for length, step in zip(sizes, strides, strict=False)) > _FEW_TERMS
+    return math.prod(map(ceil_div, sizes, strides)) > _FEW_TERMS
 
 
 def _dilated_windows_overlap(

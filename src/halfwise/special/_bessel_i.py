@@ -9,7 +9,7 @@ from ._series import (
     ASCENDING_UP_TO,
     HANKEL_FROM,
     alternating,
-    ascending,
+    ascending_by_rank,
     ascending_coefficients,
     hankel_coefficients,
     piecewise,
@@ -67,17 +67,7 @@ def _small_log(x: Tensor) -> Tensor:
 
 def _small(nu: int, order: int, x: Tensor) -> Tensor:
     """A derivative of I_ν. All terms are positive, so it is closer than PyTorch's Chebyshev series."""
-    half = x / 2
-    q = half * half
-    match nu + order:  # I₀' is I₁
-        case 0:
-            return ascending(0, q)
-        case 1:
-            return half * ascending(1, q)
-        case 2:
-            return ascending(0, q) - ascending(1, q) / 2
-        case _:
-            return half * (ascending(1, q) - ascending(2, q) / 2)
+    return ascending_by_rank(1, nu + order, x)  # I₀' is I₁
 
 
 def _damped(nu: int, order: int, x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ._series import (
     HANKEL_FROM,
-    ascending,
+    ascending_by_rank,
     even_and_odd_sums,
     from_scipy,
     hankel_coefficients,
@@ -48,17 +48,7 @@ def spherical_bessel_j0(order: int, x: Tensor) -> Tensor:
 
 def _small_j(rank: int, x: Tensor) -> Tensor:
     """`_by_rank` near zero, where its quotients cancel and SciPy's J₁ strays around the tie x/2."""
-    half = x / 2
-    q = -half * half
-    match rank:
-        case 0:
-            return ascending(0, q)
-        case 1:
-            return half * ascending(1, q)
-        case 2:
-            return ascending(0, q) - ascending(1, q) / 2
-        case _:
-            return half * (ascending(2, q) / 2 - ascending(1, q))
+    return ascending_by_rank(-1, rank, x)
 
 
 def _by_rank(kind: str, rank: int, x: Tensor) -> Tensor:

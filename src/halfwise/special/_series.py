@@ -75,6 +75,21 @@ def ascending(nu: int, q: Tensor) -> Tensor:
     return polynomial(q, ascending_coefficients(nu))
 
 
+def ascending_by_rank(sign: int, rank: int, x: Tensor) -> Tensor:
+    """By rank: I₀, I₁, I₁' and I₁''. With a sign of −1, the same of J."""
+    half = x / 2
+    q = sign * half * half
+    match rank:
+        case 0:
+            return ascending(0, q)
+        case 1:
+            return half * ascending(1, q)
+        case 2:
+            return ascending(0, q) - ascending(1, q) / 2
+        case _:
+            return sign * half * (ascending(1, q) - ascending(2, q) / 2)
+
+
 @functools.cache
 def hankel_coefficients(nu: int) -> tuple[float, ...]:
     """The aₖ(ν) that the large-argument expansions of all four kinds of Bessel function share."""

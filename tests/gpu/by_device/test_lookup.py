@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import halfwise as hw
-from tests.special.oracle import every_value, same
+from tests.oracle import every_value
+from tests.special.oracle import same
 from tests.special.test_kernels import check, check_ties, random_bits, random_slopes
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..._sizes import ceil_div
 from . import isa as isas
 from .activations import times_slope
 from .isa import Isa
@@ -78,11 +79,11 @@ def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str)
     grad, kept = grad.contiguous(), kept.contiguous()
     columns = grad.shape[-1]
     rows = grad.numel() // columns
-    band_rows = max(_MIN_BAND_ROWS, _MIN_BAND_ELEMENTS // columns, -(-rows // _MAX_BANDS))
-    bands = -(-rows // band_rows)
+    band_rows = max(_MIN_BAND_ROWS, _MIN_BAND_ELEMENTS // columns, ceil_div(rows, _MAX_BANDS))
+    bands = ceil_div(rows, band_rows)
     # One stretch of rows a thread, as in the products on either side, so they stay in that core's cache.
-    task_rows = -(-bands // torch.get_num_threads()) * band_rows
-    tasks = -(-rows // task_rows)
+    task_rows = ceil_div(bands, torch.get_num_threads()) * band_rows
+    tasks = ceil_div(rows, task_rows)
     out, sums = grad.new_empty(grad.shape), grad.new_empty(bands, columns, dtype=torch.float32)
     addresses = (tensor.data_ptr() for tensor in (grad, kept, out, sums))
     slope_and_sum(isas.current(), grad.dtype, activation).launch(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..._sizes import ceil_div
 from . import isa as isas
 from .isa import Isa
 from .jit import (
@@ -127,5 +128,5 @@ def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor, spare: torch.Tensor 
 
 
 def _schedule(call: _Call) -> Schedule:
-    tasks = -(-call.elements // TASK_ELEMENTS)
+    tasks = ceil_div(call.elements, TASK_ELEMENTS)
     return Schedule(tasks, workers=max(1, min(tasks, torch.get_num_threads())))

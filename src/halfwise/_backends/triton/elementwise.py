@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .launch import ceil_div, launch, program_number
+from ..._sizes import ceil_div
+from .launch import launch, program_number
 
 # Two 16-byte accesses for each of NVIDIA's 128 threads, and one for each of AMD's 256.
 BLOCK = tl.constexpr(2048)

@@ -39,7 +39,3 @@ def launch(function: Any, programs: int, on: torch.Tensor, *arguments: Any, **co
         for first in range(0, programs, _MAX_PROGRAMS):
             grid = (min(programs - first, _MAX_PROGRAMS),)
             function[grid](first, *arguments, num_warps=_WARPS, **constants)
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

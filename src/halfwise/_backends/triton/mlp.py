@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ..._sizes import ceil_div
 from .activations import activated, times_slope
 from .convert import narrow, widen
 from .elementwise import for_each_block, launch_over
-from .launch import VECTOR_BYTES, ceil_div, kernel, launch, program_number
+from .launch import VECTOR_BYTES, kernel, launch, program_number
 
 # Several for each multiprocessor of a large GPU. It is no fact of the device, so no sum depends on that.
 _WANTED_PROGRAMS = 1024

@@ -5,6 +5,7 @@ For each block of K it packs its rows of A, and then B a block at a time. That b
 while every panel of A passes over it. Sums wait in float32 for the last block of K.
 """
 
+from ...._sizes import ceil_div
 from ..isa import Isa
 from ..jit import F32, Pointer, Record, Value, constant, kernel, loop, maximum, minimum, select, switch, when
 from .arguments import Call, Geometry, Order, Partition, Task, Variant, rectangles
@@ -15,7 +16,7 @@ from .tile import multiply_tiles
 
 def scratch_floats(depth: int, partition: Partition, isa: Isa) -> int:
     """Packed B, packed A and the sums, in that order. With one block of K, one strip of sums is enough."""
-    blocks = -(-partition.task_columns // isa.block_columns)
+    blocks = ceil_div(partition.task_columns, isa.block_columns)
     sum_rows = isa.tile_rows if depth <= partition.block_depth else partition.task_rows * blocks
     return (isa.block_columns + partition.task_rows) * partition.block_depth + sum_rows * isa.block_columns
 
@@ -26,7 +27,7 @@ def blocked(job: Record, number: Value, scratch: Pointer, isa: Isa, variant: Var
     packed_a = packed_b + job.block_depth * isa.block_columns
     all_sums = packed_a + job.block_depth * job.task_rows
     # Tiles come in three heights, so that a last, short strip wastes little.
-    height_step = -(-isa.tile_rows // 3)
+    height_step = ceil_div(isa.tile_rows, 3)
     heights = range(height_step, isa.tile_rows + 1, height_step)
 
     for task in rectangles(job, number):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ...._sizes import ceil_div
 from ..isa import Isa
 from ..jit import (
     F32,
@@ -62,8 +63,8 @@ def _blocks(
 
 def dot_tile(rows: int, columns: int, isa: Isa) -> tuple[int, int]:
     """Rows and columns of the register tile. Three columns share each load of A; four hide FMA latency."""
-    passes = -(-rows // (isa.dot_accumulators // 3))
-    height = -(-rows // passes)
+    passes = ceil_div(rows, isa.dot_accumulators // 3)
+    height = ceil_div(rows, passes)
     return height, min(4 if height <= 2 else 3, columns)
 
 

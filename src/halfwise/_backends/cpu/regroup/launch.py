@@ -9,6 +9,7 @@ import torch
 
 from ...._formats import FLOAT32_AND_HALF
 from ...._regroup_plan.plan import CACHE_SIZE, Plan
+from ...._sizes import ceil_div
 from .. import isa
 from ..jit import CACHE_LINE, Schedule
 from ..storage import address, extent
@@ -117,19 +118,15 @@ def _cut(
     most = 1 if threads == 1 else threads * _TASKS_A_WORKER
     wanted = max(1, min(most, rows * columns * dtype.itemsize // _TASK_BYTES))
     if key_dim == 1:
-        task_rows = _ceil_div(rows, wanted)
-        task_columns = _ceil_div(columns, _ceil_div(wanted, rows))
+        task_rows = ceil_div(rows, wanted)
+        task_columns = ceil_div(columns, ceil_div(wanted, rows))
         block_rows = max(_FEWEST_BLOCK_ROWS, _BLOCK_BYTES // (task_columns * dtype.itemsize))
     else:
-        task_columns = _ceil_div(columns, wanted)
-        block_rows = task_rows = _ceil_div(rows, _ceil_div(wanted, columns))
+        task_columns = ceil_div(columns, wanted)
+        block_rows = task_rows = ceil_div(rows, ceil_div(wanted, columns))
     if strided:
         block_rows = _STRIDED_BLOCK_ROWS
-    column_tasks = _ceil_div(columns, task_columns)
-    tasks = _ceil_div(rows, task_rows) * column_tasks
+    column_tasks = ceil_div(columns, task_columns)
+    tasks = ceil_div(rows, task_rows) * column_tasks
     partition = Partition(run_count, rows, columns, task_rows, task_columns, column_tasks, block_rows)
     return partition, Schedule(tasks, min(tasks, threads))
-
-
-def _ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...._formats import HALF_DTYPES
+from ...._sizes import ceil_div
 from .. import isa as isas
 from ..isa import Isa
 from ..jit import (
@@ -131,8 +132,8 @@ def layer_norm_backward(
         return None
     check_storages(grad, x, mean, rstd, weight)
     kept_as, rows, columns = mean.dtype, mean.numel(), math.prod(shape)
-    band_rows = max(_MIN_BAND_ROWS, _MIN_BAND_ELEMENTS // columns, -(-rows // _MAX_BANDS))
-    bands = -(-rows // band_rows)
+    band_rows = max(_MIN_BAND_ROWS, _MIN_BAND_ELEMENTS // columns, ceil_div(rows, _MAX_BANDS))
+    bands = ceil_div(rows, band_rows)
     factors = x.new_ones(columns, dtype=torch.float32) if weight is None else weight
     inputs = [tensor.contiguous() for tensor in (grad, x, mean.float(), rstd.float(), factors.float())]
     grad_x = x.new_empty(x.shape) if wanted[0] else None

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ...._internals.dispatch import cpu_kernel
+from ...._sizes import ceil_div
 from .. import isa as isas
 from ..isa import Isa
 from ..jit import (
@@ -211,7 +212,7 @@ def add_rows(
     words = _sorted_words(indices, shift)
     task_entries = max(1, _TASK_ELEMENTS // (columns + _ENTRY_ELEMENTS))
     task_slabs = max(1, task_entries // count)
-    tasks = -(-count // task_entries) * -(-slabs // task_slabs)
+    tasks = ceil_div(count, task_entries) * ceil_div(slabs, task_slabs)
     addresses = (0 if x is None else x.data_ptr() for x in (target, source, words, picks, scales))
     compiled = sum_runs(isas.current(), target.dtype, combine, picks is not None, scales is not None)
     compiled.launch(
