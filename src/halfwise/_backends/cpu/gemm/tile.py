@@ -34,7 +34,10 @@ def multiply_step(tile: Tile, a: Pointer, a_row: int, b: Pointer, isa: Isa) -> N
         keep_loads_apart()
     b_vectors = [(b + offset).load(isa.lanes) for offset in range(0, isa.tile_columns, isa.lanes)]
     for row, totals in enumerate(tile):
-        a_value = a[row * a_row].splat(isa.lanes)
+        if isa.name == NEON.name and a_row == 1:  # neighbours share a register, of the four that are free
+            a_value = (a + (row - row % 2)).load(min(2, len(tile) - row + row % 2))[row % 2].splat(isa.lanes)
+        else:
+            a_value = a[row * a_row].splat(isa.lanes)
         for total, b_vector in zip(totals, b_vectors, strict=True):
             total.value = fma(a_value, b_vector, total.value)
 
