@@ -23,7 +23,7 @@ def in_fresh_thread(compute: Callable[[], torch.Tensor]) -> torch.Tensor:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="halfwise-tabulate", daemon=True)
-    thread.start()
-    thread.join()
+    # After Ctrl-C the interpreter must wait for it: a daemon inside an operator aborts the exit. An
+    # interrupted `join` would mark the thread as finished.
+    threading.Thread(target=run, name="halfwise-tabulate", daemon=False).start()
     return outcome.result()
