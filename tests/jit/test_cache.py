@@ -1,10 +1,15 @@
 """Compiling once, and surviving whatever happens to the files."""
 
 import dataclasses
+import gc
+import signal
+import threading
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
+from llvmlite.binding import ffi
 
 from halfwise._backends.cpu import isa as isas
 from halfwise._backends.cpu.jit import I64, Pointer, Schedule, cache, compiler, kernel, threads
@@ -40,7 +45,7 @@ def test_the_key_covers_variant_instruction_set_and_sources(compilations, monkey
     assert len(compilations) == 1
     multiples(3)
     multiples(2, dataclasses.replace(isas.BASELINE, lanes=8))
-    monkeypatch.setattr(cache, "_source_digest", lambda: "after an upgrade")
+    monkeypatch.setattr(cache, "source_digest", lambda: "after an upgrade")
     multiples(2)
     assert len(compilations) == 4
 
@@ -90,3 +95,49 @@ def test_a_first_call_compiles_one_kernel_and_the_next_process_none(tmp_path):
     )
     run_python(program.format("compiler.compile_module = None"), **settings)
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_cpus_that_share_a_cache_load_only_their_own_code(compilations):
+    """Two rows may differ in nothing but the CPU that their code is built for."""
+    cpus = ("generic" if isas.is_arm() else "x86-64", "")
+    for cpu in cpus * 2:
+        multiples(2, dataclasses.replace(isas.BASELINE, llvm_cpu=cpu))
+    assert len(compilations) == 2
+
+
+def test_another_kernels_file_or_a_folder_in_its_place(compilations, tmp_path):
+    multiples(2)
+    (first,) = tmp_path.iterdir()
+    multiples(3)
+    (second,) = set(tmp_path.iterdir()) - {first}
+    first.replace(second)
+    first.mkdir()
+    multiples(2)
+    multiples(3)
+    assert len(compilations) == 4
+
+
+def test_an_installation_that_is_being_replaced_caches_nothing(compilations, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "rglob", lambda *_: [tmp_path / "just removed.py"])
+    monkeypatch.setattr(cache, "source_digest", cache.source_digest.__wrapped__)
+    multiples(2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_inside_llvm_leaves_it_usable_by_other_threads(compilations):
+    presses = [signal.SIGINT]
+    callbacks = (lambda: presses and signal.raise_signal(presses.pop())), (lambda: None)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.collect()
+    ffi.register_lock_callback(*callbacks)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            multiples(2)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        ffi.unregister_lock_callback(*callbacks)
+        signal.signal(signal.SIGINT, handler)
+    other = threading.Thread(target=multiples, args=(3,), daemon=True)
+    other.start()
+    other.join(60)
+    assert not other.is_alive()

@@ -23,20 +23,24 @@ def directory() -> Path | None:
 
 
 @functools.cache
-def _source_digest() -> str | None:
-    """Of every kernel source, since any of them may hold a helper that another one uses."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    if not sources:  # a frozen or zipped installation: nothing would tell old code from new
+def source_digest() -> str | None:
+    """Of the whole package, since any file may hold a helper or a constant that a kernel uses.
+
+    None if nothing would tell old code from new: the installation is frozen or zipped, or is being replaced.
+    """
+    try:
+        sources = [source.read_bytes() for source in sorted(Path(__file__).parents[3].rglob("*.py"))]
+    except OSError:
         return None
-    return hashlib.sha256(b"\0".join(source.read_bytes() for source in sources)).hexdigest()
+    return hashlib.sha256(b"\0".join(sources)).hexdigest() if sources else None
 
 
 # Taken as the sources are imported, and not later, when an upgrade may have replaced them.
-_source_digest()
+source_digest()
 
 
 def _path(name: str, variant: str) -> Path | None:
-    root, sources = directory(), _source_digest()
+    root, sources = directory(), source_digest()
     if root is None or sources is None:
         return None
     identity = repr((variant, sources, llvmlite.__version__, binding.get_process_triple()))

@@ -13,6 +13,7 @@ from llvmlite import ir
 from ..isa import Isa
 from . import cache, compiler, threads
 from .control import Record, Variable, either, loop, repeat_while
+from .interrupts import uninterrupted
 from .memory import CACHE_LINE, Pointer, stack_array
 from .values import F64, I8, I32, I64, POINTER, Value, builder, constant, defining
 
@@ -77,7 +78,8 @@ class Definition:
     def __call__(self, isa: Isa, *variant: Hashable) -> Kernel:
         key = (isa, *variant)
         if key not in self._compiled:
-            with _compiling:
+            # Interrupted, llvmlite can keep its own lock, or lose the interrupt in a destructor.
+            with _compiling, uninterrupted():
                 if key not in self._compiled:
                     self._compiled[key] = self._load(isa, variant)
         return self._compiled[key]
@@ -86,8 +88,10 @@ class Definition:
         name, identity = self._emit.__name__, repr((self._emit.__module__, isa, variant))
         code = cache.load(name, identity)
         if code is None:
+            compiler.require_memory(compiler.BYTES_TO_COMPILE)
             code = compiler.compile_module(self.module(isa, *variant), isa)
             cache.save(name, identity, code)
+        compiler.require_memory(compiler.BYTES_TO_LINK)
         return Kernel(compiler.link(code, _ENTRY, isa), self._fields)
 
     def module(self, isa: Isa, *variant: Hashable) -> ir.Module:
