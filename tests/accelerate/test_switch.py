@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -147,3 +148,34 @@ def test_import_changes_nothing_enable_is_silent_and_disable_restores_stock():
         """
     )
     assert (finished.stdout, finished.stderr) == ("", "")
+
+
+def test_threads_that_share_a_block_each_end_their_own():
+    block, entered, may_leave = hw.disable(), threading.Event(), threading.Event()
+
+    def other():
+        with block, hw.enable():
+            entered.set()
+            may_leave.wait()
+
+    thread = threading.Thread(target=other)
+    with block:
+        thread.start()
+        entered.wait()
+    enabled_for_the_other = hw.is_enabled()
+    may_leave.set()
+    thread.join()
+    assert (enabled_for_the_other, hw.is_enabled()) == (True, False)
+
+
+def test_every_thread_compiles_under_a_tag_of_this_version():
+    config = torch.compiler.config
+    with ThreadPoolExecutor(1) as pool:
+        stock = pool.submit(lambda: config.cache_key_tag).result()
+        with hw.enable():
+            marked = pool.submit(lambda: config.cache_key_tag).result()
+            assert marked == config.cache_key_tag
+            with config.patch(cache_key_tag=config.cache_key_tag + "mine"):
+                assert config.cache_key_tag == marked.replace("+halfwise", "mine+halfwise")
+        assert pool.submit(lambda: config.cache_key_tag).result() == stock == config.cache_key_tag
+    assert marked.startswith(f"{stock}+halfwise-{hw.__version__}-")

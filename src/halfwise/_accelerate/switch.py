@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
-from . import compile_cache, overrides
+from .._backends.cpu.jit.interrupts import uninterrupted
+from . import compile_cache, overrides  # noqa: F401  (the first adds a step to the first `enable()`)
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -44,11 +45,10 @@ class Switch:
         request = _Request(self._state, threading.get_ident(), weakref.ref(self))
         with _lock:
             if self._state:
-                overrides.install()
+                _install_whole()
             _forget_superseded()
             _requests.append(request)
             overrides.active = self._state
-            compile_cache.follow(overrides.active)
         return request
 
     def __enter__(self) -> None:
@@ -57,7 +57,11 @@ class Switch:
         self._entered.append(unused if unused and own[-1:] == [unused] else self._ask())
 
     def __exit__(self, *exception: object) -> None:
-        _withdraw(self._entered.pop())
+        with _lock:
+            own = [request for request in self._entered if request.thread == threading.get_ident()]
+            request = (own or self._entered)[-1]  # a generator may be finished by another thread
+            self._entered.remove(request)
+            _withdraw(request)
 
     def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
         if self._request is not None:
@@ -77,6 +81,13 @@ class Switch:
         return switched
 
 
+@functools.cache
+def _install_whole() -> None:
+    """Ctrl-C in the middle of a registration would leave that operator unserved for good."""
+    with uninterrupted():
+        overrides.install()
+
+
 def _withdraw(request: _Request) -> None:
     """Undo a request, and any that its thread has made since."""
     with _lock:
@@ -84,7 +95,6 @@ def _withdraw(request: _Request) -> None:
             position = _requests.index(request)
             _requests[position:] = [later for later in _requests[position:] if later.thread != request.thread]
         overrides.active = bool(_requests) and _requests[-1].state
-        compile_cache.follow(overrides.active)
 
 
 def _forget_superseded() -> None:
