@@ -4,7 +4,7 @@ DEVICE := cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test exhaustive bench bench-avx2
+.PHONY: demo test exhaustive scale bench bench-avx2
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ test: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
 
 exhaustive: $(VENV)/.dev
 	HALFWISE_EXHAUSTIVE=1 $(BIN)/pytest tests/special/test_rounding.py
+
+# In one process, since a test may hold 9 GB.
+scale: $(VENV)/.dev
+	HALFWISE_SCALE=1 $(BIN)/pytest tests/scale tests/jit/test_assembly.py
 
 bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
 	$(BIN)/python -m benchmarks --record --device $(DEVICE) $(SUITES)

@@ -153,8 +153,30 @@ def lstm(draw):
         assert_rounded_once(result, expected, slack)
 
 
+def convolution(draw):
+    groups, dims = draw.choice([1, 1, 2, draw.size(20)]), draw.choice([1, 2, 2, 3])
+    summed, written = (draw.size(max(1, 40 // groups)) for _ in range(2))
+    taps, stride, dilation = ([draw.size(most) for _ in range(dims)] for most in (3, 3, 2))
+    padding = [draw.randrange(count) for count in taps]
+    sides = [(n - 1) * gap + draw.size(24 // dims) for n, gap in zip(taps, dilation, strict=True)]
+    inputs = draw.tensor(draw.size(3), groups * summed, *sides), draw.tensor(groups * written, summed, *taps)
+
+    def convolve(x, weight):
+        return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * dims, groups)
+
+    upstream = draw.tensor(*convolve(*inputs).shape)
+    actual = both_passes(convolve, inputs, upstream)
+    # PyTorch's own weight gradient is wrong for some strides of dimensions of size 1.
+    *wide, wide_upstream = (torch.empty(x.shape, dtype=torch.float64).copy_(x) for x in (*inputs, upstream))
+    exact = both_passes(convolve, wide, wide_upstream)
+    magnitudes = both_passes(convolve, [x.abs() for x in wide], wide_upstream.abs())
+    terms = summed * math.prod(taps), written * math.prod(taps), upstream[:, 0].numel()
+    for result, expected, magnitude, count in zip(actual, exact, magnitudes, terms, strict=True):
+        assert_rounded_once(result, expected, count * UNIT_ROUNDOFF * magnitude)
+
+
 # Each as often as it is listed.
-KINDS = (*[product] * 8, *[lookup] * 3, *[regroup] * 4, *[indexed_sum] * 2, attention, lstm)
+KINDS = (*[product] * 8, *[lookup] * 3, *[regroup] * 4, *[indexed_sum] * 2, attention, lstm, convolution)
 
 
 def check(number):

@@ -22,7 +22,7 @@ def run(numbers, monkeypatch, set_threads):
 
 
 def test_a_quick_slice(monkeypatch, set_threads):
-    run(range(60), monkeypatch, set_threads)
+    run(range(40), monkeypatch, set_threads)
 
 
 @at_full_scale

@@ -1,0 +1,86 @@
+"""Ten times the work of another suite's row, beside that row taken ten times: time and peak memory."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+import halfwise as hw
+from halfwise._cli.timing import interleaved
+
+from ..audit import peak_allocated
+from ..case import OURS, Case, Table, enabled
+from . import regroup, special, sums
+
+GROWTH = 10
+LINEAR = "ten of the usual size"
+# float16, so that halfwise's own kernels run on a CPU with native bfloat16 too.
+DTYPE = torch.float16
+
+# Each of these takes the growth, and gives the call.
+
+
+def _random(*shape):
+    return torch.randn(shape, dtype=DTYPE)
+
+
+def product(m, n, k, grown, growth):
+    m, n, k = (size * growth if name == grown else size for name, size in zip("MNK", (m, n, k), strict=True))
+    return functools.partial(hw.matmul, _random(m, k), _random(n, k).T)
+
+
+def lookup(growth):
+    return functools.partial(hw.special.i0e, _random(growth * special.ELEMENTS))
+
+
+def regrouping(growth):
+    shape = regroup.WIDE[1]
+    values, *plan = regroup.problem(shape._replace(batch=growth * shape.batch), DTYPE)
+    return functools.partial(hw.regroup, values, *plan)
+
+
+def attention(queries, keys, growth):
+    query, key, value = (_random(1, 12, rows, 64) for rows in (queries, growth * keys, growth * keys))
+    return functools.partial(F.scaled_dot_product_attention, query, key, value)
+
+
+def lstm(growth):
+    model = torch.nn.LSTM(256, 256).to(DTYPE).requires_grad_(False)
+    return functools.partial(model, _random(growth * 64, 32, 256))
+
+
+def convolution(growth):
+    return functools.partial(F.conv2d, _random(growth * 8, 64, 56, 56), _random(64, 64, 3, 3), padding=1)
+
+
+def indexed_sum(growth):
+    return sums.indexed("index_add_", growth * 10_000, 64, growth * 100_000, DTYPE)
+
+
+ROWS = {
+    **{f"2048×2048×2048, {dim} grown": functools.partial(product, 2048, 2048, 2048, dim) for dim in "MNK"},
+    "1×8192×8192, N grown": functools.partial(product, 1, 8192, 8192, "N"),
+    "i0e of 2²² elements": lookup,
+    f"regroup, {regroup.WIDE[1].name}": regrouping,
+    "attention of 512 queries on 512 keys, keys grown": functools.partial(attention, 512, 512),
+    "attention of 1 query on 4096 keys, keys grown": functools.partial(attention, 1, 4096),
+    "LSTM of width 256, batch 32, 64 steps, steps grown": lstm,
+    "3×3 convolution of 8×64×56×56, batch grown": convolution,
+    "index_add_, 10000×64, 100000 rows added": indexed_sum,
+}
+
+
+def timed_rows(memory):
+    """Also adds each row's peaks to `memory`."""
+    for name, build in ROWS.items():
+        calls = {OURS: enabled(build(GROWTH)), LINEAR: enabled(build(1))}
+        seconds = interleaved(calls, seconds=2)
+        peaks = {who: peak_allocated(call)[1] / 2**20 for who, call in calls.items()}
+        memory.append(Case(name, {}, measured=peaks | {LINEAR: GROWTH * peaks[LINEAR]}))
+        yield Case(name, {}, measured=seconds | {LINEAR: GROWTH * seconds[LINEAR]})
+
+
+def tables():
+    memory = []
+    yield Table("Time at ten times the size", timed_rows(memory), {LINEAR: 1})
+    yield Table("Peak memory at ten times the size, without the inputs", memory, {LINEAR: 1}, unit="MiB")

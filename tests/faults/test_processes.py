@@ -1,0 +1,177 @@
+"""Processes that start together, load data, are interrupted, run out of memory, and end."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.faults.program import run_program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and /proc")
+
+
+def test_eight_cold_processes_at_once(tmp_path):
+    run_program(
+        tmp_path,
+        """
+        import multiprocessing
+        from halfwise._backends.cpu.jit import compiler
+
+        def work():
+            start.wait()
+            jobs.check(["indexed sum"])
+
+        context = multiprocessing.get_context("fork")
+        start, children = context.Barrier(8), [context.Process(target=work) for _ in range(8)]
+        jobs.run("indexed sum")  # without halfwise, so that PyTorch's late imports happen only once
+        hw.enable()
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        assert [child.exitcode for child in children] == [0] * 8
+        compiler.compile_module = None
+        jobs.check(["indexed sum"])
+        """,
+        HALFWISE_CACHE_DIR=tmp_path / "cache",
+    )
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_data_loader_workers_and_then_exit_while_enabled(tmp_path):
+    finished = run_program(
+        tmp_path,
+        """
+        import atexit
+
+        def in_worker(name):
+            assert hw.is_enabled()
+            torch.set_num_threads(2)
+            return name, jobs.run(name)
+
+        def enable(worker):
+            hw.enable()
+
+        def at_exit():
+            jobs.check(["layer norm"], torch.bfloat16)
+            print("exit handler")
+
+        class Survivor:
+            def __del__(self, a=torch.ones(40, 40).half(), write=os.write):
+                write(1, b"destructor" if (a @ a).eq(40).all() else b"wrong")
+
+        if __name__ == "__main__":
+            atexit.register(at_exit)
+            survivor = Survivor()
+            torch.set_num_threads(3)
+            hw.enable()
+            jobs.check()
+            for context, workers, start in (("fork", 2, None), ("spawn", 1, enable)):
+                loader = torch.utils.data.DataLoader(
+                    list(jobs.JOBS), None, num_workers=workers, collate_fn=in_worker, timeout=300,
+                    worker_init_fn=start, multiprocessing_context=context,
+                )
+                for name, results in loader:
+                    jobs.assert_right(name, results)
+        """,
+        PYTHONUNBUFFERED=1,
+    )
+    assert finished.stdout == "exit handler\ndestructor"
+    assert "Error" not in finished.stderr
+
+
+def test_ctrl_c_in_the_first_enable_in_a_long_run_and_in_building_a_table(tmp_path):
+    finished = run_program(
+        tmp_path,
+        """
+        import signal, threading
+        from halfwise._accelerate import overrides
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
+        main = threading.get_ident()
+
+        def ctrl_c():
+            signal.pthread_kill(main, signal.SIGINT)
+
+        def interrupted(work):
+            try:
+                work()
+            except KeyboardInterrupt:
+                return True
+
+        register = overrides._pending[0]
+        overrides._pending[0] = lambda library: (ctrl_c(), register(library), print("registered"))
+        assert interrupted(hw.enable) and not hw.is_enabled()
+
+        def long_run(delay):
+            with hw.enable():
+                threading.Timer(delay, ctrl_c).start()
+                while True:
+                    jobs.run("product"), jobs.run("attention"), jobs.run("lstm")
+
+        with hw.enable():
+            jobs.check(["product", "attention", "lstm"])
+        for turn in range(20):
+            assert interrupted(lambda: long_run(0.05 + turn / 997)) and not hw.is_enabled()
+        with hw.enable():
+            jobs.check(["product", "attention", "lstm"])
+        print("right")
+
+        def slow(x):
+            if len(x) >= 1 << 16:
+                ctrl_c()
+                for _ in range(1000):
+                    x.sin()
+            return x.sin()
+
+        hw.tabulate(slow)(torch.ones(3).half())
+        """,
+        expect=-signal.SIGINT,
+    )
+    assert finished.stdout == "registered\nright\n"
+    assert finished.stderr.endswith("KeyboardInterrupt\n")
+
+
+def test_memory_runs_out(tmp_path):
+    """Each cap is tried in a child that has yet to compile, and that must work once the cap is lifted."""
+    finished = run_program(
+        tmp_path,
+        """
+        import multiprocessing, resource
+
+        def capped(limit, field, spare, work):
+            pages = int(open("/proc/self/statm").read().split()[field])
+            before = resource.getrlimit(limit)
+            resource.setrlimit(limit, (pages * resource.getpagesize() + (spare << 20), before[1]))
+            try:
+                work()
+            except (MemoryError, RuntimeError) as error:
+                assert isinstance(error, MemoryError) or "allocate memory" in str(error), error
+                print(type(error).__name__, flush=True)
+            else:
+                print("done", flush=True)
+            resource.setrlimit(limit, before)
+
+        def product():
+            assert (a @ a).eq(40).all()
+
+        def child(*cap):
+            os.environ["HALFWISE_CACHE_DIR"] += repr(cap)
+            capped(*cap, product)
+            product()
+
+        torch.set_num_threads(1)
+        hw.enable()
+        a = torch.ones(40, 40).half()
+        address_space, data = (resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)
+        for cap in ((*address_space, 2), (*address_space, 5), (*data, 3), (*address_space, 140)):
+            process = multiprocessing.get_context("fork").Process(target=child, args=cap)
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+        column = a[:1, :1].expand(1 << 15, 1)
+        capped(*address_space, 200, lambda: column @ column.T)
+        """,
+        HALFWISE_CACHE_DIR=tmp_path / "cache",
+    )
+    assert finished.stdout.split() == [*["MemoryError"] * 3, "done", "RuntimeError"]
