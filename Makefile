@@ -4,16 +4,17 @@ DEVICE := cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test exhaustive scale bench bench-avx2
+.PHONY: demo test exhaustive scale installs bench bench-avx2
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
+# The workers share the cores, so their idle threads must not spin.
 test: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 exhaustive: $(VENV)/.dev
 	HALFWISE_EXHAUSTIVE=1 $(BIN)/pytest tests/special/test_rounding.py
@@ -21,6 +22,9 @@ exhaustive: $(VENV)/.dev
 # In one process, since a test may hold 9 GB.
 scale: $(VENV)/.dev
 	HALFWISE_SCALE=1 $(BIN)/pytest tests/scale tests/jit/test_assembly.py
+
+installs: $(VENV)/.dev
+	HALFWISE_INSTALLS=1 $(BIN)/pytest tests/install
 
 bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
 	$(BIN)/python -m benchmarks --record --device $(DEVICE) $(SUITES)
