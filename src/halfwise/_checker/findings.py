@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-KINDS = ("unsupported", "dtype-mismatch", "autocast", "overflow", "underflow", "nan", "precision")
+KINDS = (
+    "unsupported", "dtype-mismatch", "autocast", "overflow", "underflow", "nan", "precision", "lost-update",
+)  # fmt: skip
 
 Phase = Literal["forward", "backward"]
 Severity = Literal["error", "note"]
@@ -42,7 +44,8 @@ class Finding:
     """One cause, in one mode.
 
     Attributes:
-        kind: `unsupported`, `dtype-mismatch`, `autocast`, `overflow`, `underflow`, `nan` or `precision`.
+        kind: `unsupported`, `dtype-mismatch`, `autocast`, `overflow`, `underflow`, `nan`, `precision` or
+            `lost-update`.
         severity: `"error"` or `"note"`.
         op: The operator, such as `aten.mm`.
         module: The path of the innermost module; empty for the target itself.

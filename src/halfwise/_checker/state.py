@@ -41,6 +41,11 @@ class State:
         for name, module in root.named_modules(prefix=unique):
             self.paths.setdefault(id(module), name)
 
+    @property
+    def roots(self) -> dict[str, nn.Module]:
+        """The outermost modules, by path."""
+        return {self.paths[id(root)]: root for root in self._roots}
+
     def add_tensor(self, tensor: Tensor) -> None:
         self._captured[id(tensor)] = tensor
 

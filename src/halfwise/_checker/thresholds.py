@@ -24,6 +24,7 @@ class Thresholds:
         lost_bits: The share of the format's bits that amplification, underflow or drift must cost.
         amplification: The condition number from which an operator amplifies rounding sharply.
         absorptions: How many times one line must lose its addend.
+        lost_updates: The share of the weights whose update an optimizer's step must lose.
     """
 
     operator_eps: float = 3.0
@@ -31,6 +32,7 @@ class Thresholds:
     lost_bits: float = 0.5
     amplification: float = 32.0
     absorptions: float = 16.0
+    lost_updates: float = 0.25
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

@@ -41,6 +41,7 @@ class Tracer(Observer):
         self.suspects: dict[Suspect, None] = {}  # in order
         self.escaped: set[Suspect] = set()  # those that reached a Python number or an integer
         self.errors: dict[tuple[str, Phase], float] = {}  # of each module's last result
+        self.site_errors: dict[Site, float] = {}  # and of each site's
         self.first_severe: dict[Phase, Site] = {}
         self.last: dict[Phase, Site] = {}
         self.first_opaque: Site | None = None  # a custom function or operator that was given half values
@@ -147,7 +148,7 @@ class Tracer(Observer):
         site, error = result.step.site, result.gap.error
         cancelled = error > 1 and any(each.amplifies and each.site.phase == "backward" for each in blame)
         if result.position == 0 and not cancelled:
-            self.errors[site.module, site.phase] = error
+            self.errors[site.module, site.phase] = self.site_errors[site] = error
             if error >= self.limits.severe:
                 self.first_severe.setdefault(site.phase, site)
 
