@@ -17,7 +17,9 @@ from .report import Report
 from .runs import AS_IS, Job
 from .session import Progress, Session
 from .state import State
+from .suggestions import Adviser
 from .thresholds import Thresholds
+from .updates import OptimizerFactory, Stepper
 
 DEFAULT_MODES = (
     "float16",
@@ -43,7 +45,10 @@ def check(
     loss_scale: float = 1.0,
     ignore: Rule | Iterable[Rule] | None = None,
     thresholds: Thresholds | None = None,
+    optimizer: OptimizerFactory | None = None,
+    suggest: bool = True,
     _progress: Progress | None = None,
+    _caller: str | None = None,
 ) -> Report:
     """Run `target(*args, **kwargs)` in float64 and in each reduced-precision mode, and say what breaks.
 
@@ -62,6 +67,9 @@ def check(
         ignore: Accepted findings. Each is a kind; a glob pattern for the operator, module or location;
             a dict of patterns by attribute; an earlier finding; or a function of a finding.
         thresholds: Where rounding ends and a fault begins.
+        optimizer: Makes an optimizer of a list of parameters. In each mode it takes one step on copies of
+            them, and updates that half weights lose are reported.
+        suggest: Whether to search for `keep_fp32` patterns that cure an overflow, which takes more runs.
     """
     function = _function(target)
     if not isinstance(backward, bool):
@@ -74,7 +82,16 @@ def check(
         raise ValueError(f"check: loss_scale must be positive and finite, but got {loss_scale!r}")
     if thresholds is not None and not isinstance(thresholds, Thresholds):
         raise TypeError(f"check: thresholds must be a halfwise.Thresholds, but got {thresholds!r}")
-    names, is_ignored, calls = _modes(modes), matcher(ignore), _calls(args, kwargs, inputs)
+    if not isinstance(suggest, bool):
+        raise TypeError(f"check: suggest must be True or False, but got {suggest!r}")
+    if optimizer is not None and not callable(optimizer):
+        raise TypeError(
+            "check: optimizer must be a function such as `lambda parameters: torch.optim.AdamW(parameters)`, "
+            f"but got {type(optimizer).__name__}"
+        )
+    if optimizer is not None and not backward:
+        raise ValueError("check: an optimizer needs gradients, but backward is False")
+    names, is_ignored, calls = mode_names(modes), matcher(ignore), _calls(args, kwargs, inputs)
 
     state = State()
     if (owner := _owner(target)) is not None:
@@ -86,9 +103,14 @@ def check(
         Job(function, *call, state, backward, loss_fn, loss_scale, backward and _leaves_choice_open(call))
         for call in calls
     ]
-    caller = sites.users_line(sites.stack()) or Location("<unknown>:0")
+    caller = Location(_caller or sites.users_line(sites.stack()) or "<unknown>:0")
     report = Report(_name(target), thresholds or Thresholds())
-    return Session(report, names, caller, is_ignored, _progress).check(jobs)
+    stepper = None if optimizer is None else Stepper(optimizer, caller, report.thresholds.lost_updates)
+    session = Session(report, names, caller, is_ignored, _progress, stepper)
+    session.check(jobs)
+    if suggest and report.failure is None:
+        report.suggestions = Adviser(report, session, jobs, caller, is_ignored, _progress).suggest()
+    return report
 
 
 def _function(target: Any) -> Callable[..., Any]:
@@ -117,7 +139,7 @@ def _name(target: Any) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
-def _modes(modes: str | Iterable[str] | None) -> Sequence[str]:
+def mode_names(modes: str | Iterable[str] | None) -> Sequence[str]:
     if modes is None:
         return DEFAULT_MODES
     names = list(modes) if isinstance(modes, Iterable) and not isinstance(modes, str) else [modes]

@@ -1,8 +1,10 @@
 """The outcome of a check. It holds no tensors, and can be pickled."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .files import write_whole
 from .findings import Finding, Location, Phase
 from .thresholds import Thresholds
 
@@ -30,6 +32,18 @@ class Layer:
 
 
 @dataclass
+class Operator:
+    """What one operator on one line computed in one pass. The figures are as in `Layer`."""
+
+    op: str
+    location: Location
+    phase: Phase
+    largest: float = 0.0
+    smallest: float = float("inf")
+    errors: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
 class OutOfRange:
     """A site whose values in the reference run are too large for a half format."""
 
@@ -39,6 +53,39 @@ class OutOfRange:
     phase: Phase
     largest: float
     formats: tuple[str, ...]
+
+
+@dataclass
+class Suggestion:
+    """What `keep_fp32` can do about the overflow in some modes.
+
+    Attributes:
+        patterns: For `keep_fp32`. Empty if no choice of modules helps.
+        model: The module to give to `keep_fp32`, by its path in the findings; empty for the target itself.
+        modules: How many modules the patterns match.
+        extra_bytes: How much the parameters and buffers grow.
+        remaining: The errors that the re-check still found, in words; or, without patterns, the reason.
+    """
+
+    modes: tuple[str, ...]
+    patterns: tuple[str, ...] = ()
+    model: str = ""
+    modules: int = 0
+    extra_bytes: int = 0
+    remaining: tuple[str, ...] = ()
+
+    @property
+    def passes(self) -> bool:
+        """Whether the re-check with these patterns found no error at all."""
+        return bool(self.patterns) and not self.remaining
+
+
+@dataclass
+class Excerpt:
+    """The source around a location, as it was at the time of the check."""
+
+    first_line: int
+    lines: tuple[str, ...]
 
 
 @dataclass(repr=False)
@@ -53,8 +100,11 @@ class Report:
         outcomes: By mode, then by pass.
         findings: One for each cause and mode, errors first.
         ignored: The findings that `ignore` matched.
-        layers: In the order in which they ran.
+        layers: In the order in which they finished.
+        operators: The same for each operator, if the target has no submodules.
         out_of_range: Every such site, over all the inputs.
+        suggestions: One for each mode that has an overflow; modes with the same one share it.
+        sources: By location.
     """
 
     target: str
@@ -67,6 +117,9 @@ class Report:
     ignored: list[Finding] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     out_of_range: list[OutOfRange] = field(default_factory=list)
+    operators: list[Operator] = field(default_factory=list)
+    suggestions: list[Suggestion] = field(default_factory=list)
+    sources: dict[Location, Excerpt] = field(default_factory=dict)
 
     @property
     def errors(self) -> list[Finding]:
@@ -91,10 +144,40 @@ class Report:
         if not self.ok:
             raise CheckError(self)
 
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as versioned JSON. With `path`, that file is also replaced, whole or not at all."""
+        from .storage import dumps
+
+        return _saved(dumps(self), path)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Report":
+        """Read what `to_json` returned, in this release or an earlier one."""
+        from .storage import loads
+
+        return loads(text)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One self-contained page. With `path`, that file is also replaced, whole or not at all."""
+        from .page import document
+
+        return _saved(document(self), path)
+
+    def _repr_html_(self) -> str:
+        from .page import fragment
+
+        return fragment(self)
+
     def __repr__(self) -> str:
         from .text import render
 
         return render(self)
+
+
+def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        write_whole(path, text)
+    return text
 
 
 class CheckError(AssertionError):

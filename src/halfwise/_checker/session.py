@@ -1,8 +1,9 @@
 """The order of the runs for each input, and the report that they add up to."""
 
 import dataclasses
+import linecache
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import get_args
 
 import torch
@@ -11,15 +12,16 @@ from .. import precision
 from .._formats import HALF_DTYPES
 from ..precision._names import SETTINGS, Settings
 from . import failures
-from .findings import Finding, Location, Phase, Suspect, name_of
+from .findings import Finding, Location, Phase, Site, Suspect, name_of
 from .measures import distance
 from .nested import tensors_in
 from .observer import Observer
 from .reference import Baseline, Reference
-from .report import Layer, Outcome, OutOfRange, Report, Status
+from .report import Excerpt, Layer, Operator, Outcome, OutOfRange, Report, Status
 from .runs import AS_IS, Job, Run, run
 from .sites import Sites
 from .tracer import Tracer
+from .updates import Stepper
 from .verdict import Expected, Verdict, judge, prepare_reference
 
 # Told, before each run, how many are done, how many there are, and the name of the next.
@@ -30,6 +32,8 @@ _PHASES: tuple[Phase, ...] = get_args(Phase)
 _DISCOVERIES = 8
 # float64 and float32 that differ by more than this did not compute the same thing.
 _DISAGREEMENT = 0.1
+# Lines of source kept on each side of a finding.
+_CONTEXT = 2
 
 
 class Session:
@@ -39,10 +43,14 @@ class Session:
         modes: Sequence[str],
         caller: Location,
         is_ignored: Callable[[Finding], bool],
-        progress: Progress | None,
+        progress: Progress | None = None,
+        stepper: Stepper | None = None,
     ) -> None:
         self._report, self._modes, self._caller = report, modes, caller
-        self._is_ignored, self._progress = is_ignored, progress
+        self._is_ignored, self._progress, self._stepper = is_ignored, progress, stepper
+        self.order: dict[Site, None] = {}  # in which the reference first reached each site
+        self._constants: list[Mapping[Location, list[torch.Tensor]]] = []  # for each input
+        self._operators: dict[tuple[str, Location, Phase], Operator] = {}
         self._findings: dict[tuple[object, ...], Finding] = {}
         self._layers: dict[tuple[str, Phase], Layer] = {}
         self._out_of_range: dict[tuple[str, str, Location, Phase], float] = {}
@@ -65,7 +73,26 @@ class Session:
             )
             for place, value in self._out_of_range.items()
         ]
+        if not any(layer.module for layer in report.layers):
+            report.operators = list(self._operators.values())
+        places = [each.location for each in (*report.findings, *report.ignored)]
+        report.sources = {
+            place: excerpt
+            for place in dict.fromkeys([*places, *(site.location for site in report.out_of_range)])
+            if (excerpt := _excerpt(place))
+        }
         return report
+
+    def overflows(self, job: Job, position: int, mode: str) -> list[Finding]:
+        """A quick look at an input that was checked before: what overflows or raises, without a reference."""
+        tracer = self._tracer(job, mode, self._constants[position])
+        outcome = run(job, mode, tracer)
+        tracer.shadows.clear()
+        suspects = [each for each in tracer.suspects if each.kind == "overflow" and each.severity == "error"]
+        if outcome.exception:
+            suspects.append(self._diagnose(job, mode, outcome, tracer))
+        findings = (each.finding("error", mode, position) for each in suspects)
+        return [finding for finding in findings if not self._is_ignored(finding)]
 
     def _starting(self, name: str) -> None:
         if self._progress:
@@ -97,6 +124,7 @@ class Session:
             self._remark("No output is a floating-point value, so none is compared.")
         if job.backward and expected.gradients is None:
             self._remark("Backward is not checked, since no output has a gradient.")
+        self._constants.append(baseline.constants)
         self._starting("float64")
         reference = self._choose_reference(job, expected, baseline)
         prepare_reference(reference.run.outputs or {})
@@ -136,7 +164,12 @@ class Session:
     def _add_ranges(self, observer: Reference) -> None:
         for site, (least, greatest) in observer.extents.items():
             layer = self._layer(site.module, site.phase)
-            layer.smallest, layer.largest = min(layer.smallest, least), max(layer.largest, greatest)
+            if site not in self.order:  # a module's place is that of its last operator, as its error is
+                self.order[site] = None
+                self._layers[site.module, site.phase] = self._layers.pop((site.module, site.phase))
+            key = site.op, site.location, site.phase
+            for row in (layer, self._operators.setdefault(key, Operator(*key))):
+                row.smallest, row.largest = min(row.smallest, least), max(row.largest, greatest)
             if greatest > torch.finfo(torch.float16).max:
                 place = site.op, site.module, site.location, site.phase
                 self._out_of_range[place] = max(greatest, self._out_of_range.get(place, 0))
@@ -144,26 +177,40 @@ class Session:
     def _layer(self, module: str, phase: Phase) -> Layer:
         return self._layers.setdefault((module, phase), Layer(module, phase))
 
-    def _check_mode(self, job: Job, position: int, mode: str, expected: Expected, baseline: Baseline) -> None:
+    def _tracer(self, job: Job, mode: str, constants: Mapping[Location, list[torch.Tensor]]) -> Tracer:
         if mode in (AS_IS, "ieee"):
             # The tracer widens this if it meets bfloat16.
             settings, eps = Settings(), torch.finfo(torch.float16).eps
         else:
             settings, eps = SETTINGS[mode], precision.mode(mode).eps
-        tracer = Tracer(self._sites(job), settings, eps, self._report.thresholds, baseline.constants)
+        return Tracer(self._sites(job), settings, eps, self._report.thresholds, constants)
+
+    def _diagnose(self, job: Job, mode: str, outcome: Run, tracer: Tracer) -> Suspect:
+        assert outcome.exception is not None
+        suspect = tracer.reinterpreted or failures.diagnose(
+            outcome.exception, tracer, lambda watch: run(job, mode, Observer(self._sites(job)), watch)
+        )
+        outcome.exception = tracer.refused = None  # their frames hold the run's tensors in a cycle
+        return suspect
+
+    def _check_mode(self, job: Job, position: int, mode: str, expected: Expected, baseline: Baseline) -> None:
+        tracer = self._tracer(job, mode, baseline.constants)
         outcome = run(job, mode, tracer)
         verdict = judge(outcome, expected, tracer)
         tracer.shadows.clear()
         if outcome.exception:
-            suspect = tracer.reinterpreted or failures.diagnose(
-                outcome.exception, tracer, lambda watch: run(job, mode, Observer(self._sites(job)), watch)
-            )
+            suspect = self._diagnose(job, mode, outcome, tracer)
             verdict.suspects[suspect] = "error"
             verdict.harmed["forward" if outcome.outputs is None else "backward"] = {suspect}
-            outcome.exception = tracer.refused = None  # their frames hold the run's tensors in a cycle
+        stepper, gradients = self._stepper, outcome.gradients
+        if stepper and gradients is not None and (lost := stepper.judge(job, mode, gradients, self._remark)):
+            verdict.suspects[lost] = lost.severity or "error"
         for (module, phase), error in tracer.errors.items():
             errors = self._layer(module, phase).errors
             errors[mode] = max(error, errors.get(mode, 0))
+        for site, error in tracer.site_errors.items():
+            if operator := self._operators.get((site.op, site.location, site.phase)):
+                operator.errors[mode] = max(error, operator.errors.get(mode, 0))
         self._record(verdict, mode, position)
 
     def _record(self, verdict: Verdict, mode: str, position: int) -> None:
@@ -185,6 +232,14 @@ class Session:
             raised = phase not in verdict.errors or (outcome.status != "skipped" and outcome.error is None)
             outcome.error = None if raised else max(verdict.errors[phase], outcome.error or 0.0)
             outcome.status = max(outcome.status, *reached, key=get_args(Status).index)
+
+
+def _excerpt(place: Location) -> Excerpt | None:
+    lines = linecache.getlines(place.file)
+    if not 1 <= place.line <= len(lines):
+        return None
+    first = max(1, place.line - _CONTEXT)
+    return Excerpt(first, tuple(line.rstrip() for line in lines[first - 1 : place.line + _CONTEXT]))
 
 
 def _given_halves(job: Job) -> bool:

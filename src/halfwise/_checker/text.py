@@ -1,10 +1,11 @@
 """A report as plain text: a table of modes by pass, then each cause once."""
 
-import linecache
 import textwrap
 
-from .findings import Finding, percent
+from . import wording
+from .findings import Finding
 from .report import Outcome, Report
+from .wording import printable
 
 _WIDTH = 110
 
@@ -12,21 +13,20 @@ _WIDTH = 110
 def render(report: Report) -> str:
     if report.failure is not None:
         heading = f"{report.target} fails in float32 as well, so precision is not the cause:"
-        return _printable(f"{heading}\n\n{report.failure.rstrip()}")
-    causes = report.causes
-    errors = sum(group[0].severity == "error" for group in causes)
-    counts = [_counted(errors, "error"), _counted(len(causes) - errors, "note")]
-    if ignored := len({finding.cause for finding in report.ignored}):
-        counts.append(f"{ignored} ignored")
-    lines = [f"{report.target} against {report.reference}: {', '.join(counts)}", *report.remarks, ""]
-    lines += _table(report)
-    for group in causes:
-        lines += ["", *_cause(group)]
-    return _printable("\n".join(lines))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count or 'no'} {noun}{'s' * (count != 1)}"
+        lines = [heading, "", *report.failure.rstrip().split("\n")]
+    else:
+        lines = [f"{report.target} against {report.reference}: {wording.tally(report)}", *report.remarks, ""]
+        lines += _table(report)
+        for group in report.causes:
+            lines += ["", *_cause(group, report)]
+        if any(finding.kind == "overflow" for finding in report.findings):
+            lines += _out_of_range(report)
+        for suggestion in report.suggestions:
+            lines += ["", *_wrapped(f"for the overflow in {', '.join(suggestion.modes)}:", "")]
+            lines += [f"  {wording.call(suggestion)}"] if suggestion.patterns else []
+            lines += _wrapped(wording.advice(suggestion))
+    # Line by line, so that a newline in a name cannot start a line of its own.
+    return "\n".join(map(printable, lines))
 
 
 def _table(report: Report) -> list[str]:
@@ -37,29 +37,38 @@ def _table(report: Report) -> list[str]:
 
 
 def _cell(outcome: Outcome) -> str:
-    if outcome.status == "skipped":
-        return "-"
-    return f"{outcome.status:5} {'raised' if outcome.error is None else percent(outcome.error)}"
+    return "-" if outcome.status == "skipped" else f"{outcome.status:5} {wording.size_of_error(outcome)}"
 
 
-def _cause(group: list[Finding]) -> list[str]:
+def _cause(group: list[Finding], report: Report) -> list[str]:
     first = group[0]
-    others = len({module for finding in group for module in finding.modules}) - 1
-    place = f" in {first.module}" if first.module else ""
-    if others > 0 and not first.drift:
-        place += f" and {_counted(others, 'other module')}"
-    lines = [f"{first.severity}: {first.kind}, {first.phase}, {first.op}{place}", f"  {first.location}"]
-    if source := linecache.getline(first.location.file, first.location.line).strip():
+    title = f"{first.severity}: {first.kind}, {first.phase}, {first.op}{wording.place(group)}"
+    lines = [title, f"  {first.location}"]
+    if source := wording.source_line(report, first.location):
         lines.append(f"    {source}")
+    messages = [first.message]
+    if first.kind == "lost-update" and len(group) > 1:  # each format loses them in its own way
+        messages = [f"in {finding.mode}, {finding.message}" for finding in group]
     modes = ", ".join(finding.mode for finding in group)
-    for paragraph in (first.message, f"modes: {modes}", f"fix: {first.hint}"):
-        lines += textwrap.wrap(
-            paragraph, _WIDTH, initial_indent="  ", subsequent_indent="  ",
-            break_long_words=False, break_on_hyphens=False,
-        )  # fmt: skip
+    for paragraph in (*messages, f"modes: {modes}", f"fix: {first.hint}"):
+        lines += _wrapped(paragraph)
     return lines
 
 
-def _printable(text: str) -> str:
-    """Names come from the user's code, and must not steer the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+def _out_of_range(report: Report) -> list[str]:
+    if not report.out_of_range:
+        return []
+    lines = ["", f"out of range in the reference: {wording.counted(len(report.out_of_range), 'site')}"]
+    for sites in wording.by_line(report.out_of_range):
+        first, peak = sites[0], max(sites, key=lambda site: site.largest)
+        formats = " and ".join(peak.formats)
+        lines.append(f"  {peak.largest:.4g}, beyond {formats}: {first.phase}, {first.op} at {first.location}")
+        lines += [f"    in {name}" for name in wording.folded(site.module for site in sites) if name]
+    return lines
+
+
+def _wrapped(paragraph: str, indent: str = "  ") -> list[str]:
+    return textwrap.wrap(
+        paragraph, _WIDTH, initial_indent=indent, subsequent_indent="  ",
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip

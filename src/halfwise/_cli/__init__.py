@@ -9,6 +9,7 @@ from .. import __version__
 
 _COMMANDS = {
     "run": "run a Python program with halfwise enabled",
+    "check": "find where a function or model breaks in half precision",
     "info": "show this CPU's features, and which kernel serves what",
     "bench": "time half-precision products on this machine",
 }

@@ -1,0 +1,84 @@
+"""A report as JSON, and back. The dataclasses are the schema: a new field needs a default, and no more."""
+
+import dataclasses
+import json
+import math
+import types
+import typing
+from typing import Any, Literal
+
+from .findings import Location
+from .report import Report
+
+FORMAT = "halfwise-report"
+# Raised only when a field changes its meaning or goes. `loads` must then convert the older versions.
+VERSION = 1
+
+# JSON has no such numbers. Python's `float` and JavaScript's `Number` both read these spellings.
+_NOT_FINITE = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
+
+
+def dumps(report: Report) -> str:
+    stored = {"format": FORMAT, "version": VERSION, "ok": report.ok, **_plain(report)}
+    return json.dumps(stored, allow_nan=False, indent=1) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return _NOT_FINITE[str(value)]
+    return value
+
+
+def loads(text: str | bytes) -> Report:
+    if not isinstance(text, str | bytes):
+        raise TypeError(f"from_json takes a report's text, but got {type(text).__name__}")
+    try:
+        stored = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"from_json takes a report's text, and this is not JSON: {error}") from None
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise ValueError(f'from_json: this is not a halfwise report, whose "format" is "{FORMAT}"')
+    if stored.get("version") != VERSION:
+        raise ValueError(
+            f"from_json: the report has version {stored.get('version')!r}, and this halfwise reads version "
+            f"{VERSION}; upgrade halfwise"
+        )
+    return _built(Report, stored, "report")
+
+
+def _built(kind: Any, value: Any, path: str) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # only ever `X | None`
+        return None if value is None else _built(parts[0], value, path)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _record(kind, value, path)
+    if origin is dict and isinstance(value, dict):
+        return {
+            _built(parts[0], key, path): _built(parts[1], item, f"{path}[{key!r}]")
+            for key, item in value.items()
+        }
+    if origin in (list, tuple) and isinstance(value, list):
+        return origin(_built(parts[0], item, f"{path}[{at}]") for at, item in enumerate(value))
+    if kind is Location and isinstance(value, str) and value.rpartition(":")[2].isdecimal():
+        return Location(value)
+    if kind is float and value in _NOT_FINITE.values():
+        return float(value)
+    if type(value) is kind or (kind, type(value)) == (float, int) or (origin is Literal and value in parts):
+        return value
+    raise ValueError(f"from_json: {path} cannot be {value!r:.60}")
+
+
+def _record(kind: Any, stored: dict[str, Any], path: str) -> Any:
+    values, hints = {}, typing.get_type_hints(kind)
+    for field in dataclasses.fields(kind):
+        if field.name in stored:
+            values[field.name] = _built(hints[field.name], stored[field.name], f"{path}.{field.name}")
+        elif field.default is field.default_factory is dataclasses.MISSING:
+            raise ValueError(f"from_json: {path} has no {field.name!r}")
+    return kind(**values)

@@ -1,0 +1,237 @@
+"""`halfwise check`."""
+
+import argparse
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from .._checker import Report, check
+from .._checker.api import mode_names
+from .._checker.files import write_whole
+from .._checker.ignore import matcher
+from .._checker.session import Progress as OnProgress
+from .._checker.wording import printable
+from . import factory, hub
+from .factory import WrongCall
+
+_CLEAN, _ERRORS, _WRONG_CALL, _INTERRUPTED = 0, 1, 2, 130
+_STDOUT = "-"
+
+
+def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    _describe(parser)
+    vars(parser)["error"] = _refuse  # one line, without the usage
+    options = parser.parse_args(arguments)
+    try:
+        _validate(options)
+        # Whatever the user's code prints must not end up in a report that is piped.
+        with contextlib.redirect_stdout(sys.stderr):
+            report = _run(options)
+        _deliver(report, options)
+    except WrongCall as error:
+        _refuse(str(error))
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except SystemExit as error:  # its status would be read as the check's
+        _refuse(
+            f"the code under check called sys.exit({error.code!r}); guard it by `if __name__ == '__main__'`"
+        )
+    except Exception:  # Python's own status would say that errors were found
+        print(*map(printable, traceback.format_exc().rstrip().split("\n")), sep="\n", file=sys.stderr)
+        sys.exit(_WRONG_CALL)
+    sys.exit(_CLEAN if report.ok else _ERRORS)
+
+
+def _refuse(message: str) -> NoReturn:
+    print(printable(f"halfwise check: {message}"), file=sys.stderr)
+    sys.exit(_WRONG_CALL)
+
+
+def _describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (FILE.py:FACTORY | MODULE:FACTORY | --hf MODEL) [option ...]"
+    parser.epilog = "The exit status is 0 if the target is clean, 1 if it has errors, and 2 for a wrong call."
+    add = parser.add_argument
+    add(
+        "factory", nargs="?", help="a function that returns (target, args), or a dict of hw.check's arguments"
+    )
+    add("--modes", action="append", metavar="MODE,...", help="by default, all but ieee and as-is")
+    add("--no-backward", action="store_true", help="check forward alone")
+    add("--ignore", action="append", metavar="RULE", help="a kind, a pattern, or kind=overflow,mode=float16")
+    add("--loss-scale", type=float, metavar="SCALE", help="multiply the loss, as a GradScaler does")
+    add("--optimizer", metavar="NAME", help="take a step with this class of torch.optim, such as AdamW")
+    add("--lr", type=float, help="its learning rate")
+    add("--no-suggest", action="store_true", help="do not search for modules to keep in float32")
+    add("--json", metavar="FILE", help="write the report as JSON; - is the standard output")
+    add("--html", metavar="FILE", help="write the report as one page; - is the standard output")
+    add("-q", "--quiet", action="store_true", help="show no progress")
+    add = parser.add_argument_group("Hugging Face models").add_argument
+    add("--hf", metavar="MODEL", help="a name on the hub, or a folder")
+    add("--text", action="extend", nargs="+", help="one input each")
+    add("--image", action="extend", nargs="+", metavar="FILE", help="one input each")
+    add("--audio", action="extend", nargs="+", metavar="FILE.wav", help="one input each")
+    add("--plain-cast", action="store_true", help="cast by model.half(), and not as from_pretrained does")
+
+
+def _validate(options: argparse.Namespace) -> None:
+    """All that can be refused before a long run."""
+    if (options.factory is None) == (options.hf is None):
+        raise WrongCall("give one of FILE.py:FACTORY, MODULE:FACTORY and --hf MODEL; see --help")
+    if options.hf is None and (options.text or options.image or options.audio or options.plain_cast):
+        raise WrongCall(
+            "--text, --image, --audio and --plain-cast go with --hf; a factory makes its own inputs"
+        )
+    if options.lr is not None and options.optimizer is None:
+        raise WrongCall("--lr needs --optimizer, such as --optimizer AdamW")
+    if options.optimizer is not None and options.no_backward:
+        raise WrongCall("--optimizer needs gradients; leave out --no-backward")
+    outputs = [name for name in (options.json, options.html) if name is not None]
+    inputs = [(options.factory or "").rpartition(":")[0], *(options.image or ()), *(options.audio or ())]
+    if len({os.path.realpath(name) for name in outputs}) < len(outputs):
+        raise WrongCall("--json and --html name the same file; give each its own")
+    for name in outputs:
+        if name == _STDOUT:
+            continue
+        path = Path(os.path.realpath(name))
+        if path in {Path(os.path.realpath(each)) for each in inputs if each}:
+            raise WrongCall(f"the report would overwrite {name}, which is an input; choose another name")
+        if path.is_dir():
+            raise WrongCall(f"{name or '.'} is a folder; give the report a file name")
+        if not path.parent.is_dir():
+            raise WrongCall(f"there is no folder {path.parent} for {name}; make it first")
+        if (path.is_file() or not os.path.exists(name)) and not os.access(path.parent, os.W_OK):
+            raise WrongCall(f"{path.parent} is not writable; put the report elsewhere")
+    # The user's code may change the working directory.
+    for key in ("json", "html"):
+        if (name := getattr(options, key)) not in (None, _STDOUT):
+            setattr(options, key, os.path.abspath(name))
+
+
+def _overrides(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `check` that the command line gives."""
+    given: dict[str, Any] = {}
+    with _arguments_refused():
+        if options.modes:
+            given["modes"] = mode_names([name.strip() for each in options.modes for name in each.split(",")])
+        if options.ignore:
+            matcher(given.setdefault("ignore", [_rule(each) for each in options.ignore]))
+    if options.no_backward:
+        given["backward"] = False
+    if options.no_suggest:
+        given["suggest"] = False
+    if options.loss_scale is not None:
+        given["loss_scale"] = options.loss_scale
+    if options.optimizer is not None:
+        given["optimizer"] = _optimizer(options.optimizer, options.lr)
+    return given
+
+
+def _rule(text: str) -> str | dict[str, str]:
+    if "=" not in text:
+        return text
+    return {name: pattern for name, _, pattern in (part.partition("=") for part in text.split(","))}
+
+
+def _optimizer(name: str, rate: float | None) -> Any:
+    classes = {
+        key: each
+        for key, each in vars(torch.optim).items()
+        if isinstance(each, type) and issubclass(each, torch.optim.Optimizer)
+        if key not in ("Optimizer", "LBFGS", "SparseAdam")  # which take no plain step on dense gradients
+    }
+    found = next((each for key, each in classes.items() if key.lower() == name.lower()), None)
+    if found is None:
+        raise WrongCall(f"unknown optimizer {name!r}; choose from {', '.join(sorted(classes))}")
+    if rate is not None and not 0 < rate < float("inf"):
+        raise WrongCall(f"--lr must be positive and finite, but is {rate}")
+    settings: dict[str, Any] = {} if rate is None else {"lr": rate}
+    return functools.partial(found, **settings)
+
+
+@contextlib.contextmanager
+def _arguments_refused() -> Iterator[None]:
+    """`check` names itself in the errors that are its caller's mistakes."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not str(error).startswith("check: "):
+            raise
+        raise WrongCall(str(error).removeprefix("check: ")) from None
+
+
+def _run(options: argparse.Namespace) -> Report:
+    overrides = _overrides(options)
+    with _progress(options.quiet) as tell:
+        tell(0, 0, f"loading {options.hf or options.factory}")
+        if options.hf is None:
+            arguments, caller = factory.load(options.factory)
+        else:
+            inputs = hub.Inputs(options.text, options.image, options.audio)
+            arguments, caller = hub.load(options.hf, inputs, options.plain_cast), f"{options.hf}:0"
+        if "ignore" in overrides and arguments.get("ignore") is not None:
+            with _arguments_refused():
+                overrides["ignore"].append(matcher(arguments["ignore"]))
+        with _arguments_refused():
+            report = check(**{**arguments, **overrides}, _progress=tell, _caller=caller)
+    if options.hf is not None:
+        report.target = options.hf
+    return report
+
+
+@contextlib.contextmanager
+def _progress(quiet: bool) -> Iterator[OnProgress]:
+    """A bar on a terminal, and a line for each step in a log."""
+    console = Console(stderr=True)
+    if quiet:
+        yield lambda done, total, name: None
+    elif not console.is_interactive:
+        yield lambda done, total, name: print(
+            f"[{done + 1}/{total}] " * (total > 0) + printable(name), file=sys.stderr, flush=True
+        )
+    else:
+        columns = (
+            SpinnerColumn(),
+            BarColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        with Progress(*columns, console=console, transient=True) as bar:
+            task = bar.add_task("", total=None)
+
+            def tell(done: int, total: int, name: str) -> None:
+                counts: dict[str, Any] = {"completed": done, "total": total} if total else {}
+                bar.update(task, description=printable(name), refresh=True, **counts)
+
+            yield tell
+
+
+def _deliver(report: Report, options: argparse.Namespace) -> None:
+    wanted = ((options.json, report.to_json), (options.html, report.to_html))
+    texts = {name: render() for name, render in wanted if name is not None}
+    piped = texts.pop(_STDOUT, None)
+    try:  # the files first, since a pipe may close early
+        for name, text in texts.items():
+            write_whole(name, text)
+    except OSError as error:
+        raise WrongCall(f"cannot write {error.filename}: {error.strerror}") from None
+    finally:
+        _show(f"{report}\n", sys.stdout if piped is None else sys.stderr, "backslashreplace")
+    if piped is not None:
+        _show(piped, sys.stdout, "xmlcharrefreplace")
+
+
+def _show(text: str, stream: Any, errors: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, errors).decode(encoding))
+        stream.flush()
+    except BrokenPipeError:  # as under `| head`; Python would fail again on flushing at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,194 @@
+"""`--hf`: a Transformers model, cast as its loader casts it, and inputs for it. No remote code is run."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import media
+from .factory import WrongCall
+
+_TEXT = "Half precision is fast, but its faults are often found late, on someone else's machine."
+_AUDIO_INPUTS = ("input_features", "input_values")
+_DECODER_TOKENS = 8
+
+
+class Inputs(NamedTuple):
+    text: list[str] | None
+    image: list[str] | None
+    audio: list[str] | None
+
+
+def load(name: str, given: Inputs, plain_cast: bool) -> dict[str, Any]:
+    """The arguments for `check`."""
+    for path in (*(given.image or ()), *(given.audio or ())):
+        if not os.path.isfile(path):
+            raise WrongCall(f"there is no file {path}; give its path from the current folder")
+    if not os.path.isdir(name) and (os.path.exists(name) or os.path.isabs(name) or name.startswith(".")):
+        raise WrongCall(
+            f"there is no folder {name}; give the one that holds config.json, or a name on the hub"
+        )
+    os.environ["USE_HUB_KERNELS"] = "0"  # they are remote code too
+    try:
+        transformers = importlib.import_module("transformers")
+    except ImportError:
+        raise WrongCall("--hf needs Transformers: pip install 'halfwise[hf]'") from None
+    source = _Source(transformers, name)
+    model = source.model(torch.float32)
+    inputs = _inputs(source, model, given)
+    if not plain_cast:
+        _cast_as_loaded(model, source)
+    return {"target": model, "inputs": inputs}
+
+
+class _Source:
+    def __init__(self, transformers: Any, name: str) -> None:
+        self._transformers, self.name = transformers, name
+
+    @contextlib.contextmanager
+    def _loading(self, what: str, advice: str) -> Iterator[None]:
+        logging = self._transformers.utils.logging
+        had_bars = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            yield
+        except WrongCall:
+            raise
+        except Exception as error:
+            text = " ".join(str(error).split())
+            if "trust_remote_code" in text:
+                raise WrongCall(
+                    f"{self.name} needs code of its own, which --hf never runs; "
+                    "if you trust it, load it in a factory"
+                ) from None
+            reason = text.split(". ")[0].rstrip(".")[:200] or type(error).__name__
+            advice = "install what it needs" if isinstance(error, ImportError) else advice
+            raise WrongCall(f"cannot load the {what} of {self.name} ({reason}); {advice}") from None
+        finally:
+            if had_bars:
+                logging.enable_progress_bar()
+
+    def part(self, auto_class: str, what: str) -> Any:
+        with self._loading(what, "save one beside the model, or make the inputs in a factory"):
+            return getattr(self._transformers, auto_class).from_pretrained(self.name, trust_remote_code=False)
+
+    def model(self, dtype: torch.dtype) -> Any:
+        transformers = self._transformers
+        with self._loading(
+            "configuration", "check the name, the network, and `hf auth login` if it is gated"
+        ):
+            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        if getattr(config, "quantization_config", None):
+            raise WrongCall(f"{self.name} is quantized; check the model that it was made from")
+        _forget_kernels(config)
+        named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+        is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+        loader: Any = named if is_model else transformers.AutoModel
+        with self._loading("weights", "check that they are there, and whole"):
+            return loader.from_pretrained(self.name, config=config, dtype=dtype, trust_remote_code=False)
+
+
+def _forget_kernels(config: Any) -> None:
+    """A configuration can name a repository of kernels, which the loader would fetch and import."""
+    for name, value in list(vars(config).items()):
+        if name.endswith(("_implementation", "_implementation_internal")) and value not in ("eager", "sdpa"):
+            vars(config)[name] = None
+        elif hasattr(value, "to_diff_dict"):
+            _forget_kernels(value)
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(
+        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    )
+
+
+def _cast_as_loaded(model: nn.Module, source: _Source) -> None:
+    """`check` casts by a module's own methods. These spare what `from_pretrained` leaves in float32."""
+    stock = type(model)
+
+    @functools.cache
+    def spared(dtype: torch.dtype) -> list[str]:
+        with torch.random.fork_rng([]):
+            loaded = source.model(dtype)
+        return [name for name, tensor in _tensors(loaded).items() if tensor.dtype is torch.float32]
+
+    def cast(self: nn.Module, dtype: torch.dtype) -> nn.Module:
+        before = {name: tensor.data for name, tensor in _tensors(self).items()}
+        (nn.Module.half if dtype is torch.float16 else nn.Module.bfloat16)(self)
+        after = _tensors(self)
+        for name in after.keys() & spared(dtype):
+            after[name].data = before[name]
+        return self
+
+    # Transformers looks some things up by a class's name and module.
+    members = {
+        "half": functools.partialmethod(cast, torch.float16),
+        "bfloat16": functools.partialmethod(cast, torch.bfloat16),
+        "__module__": stock.__module__,
+    }
+    model.__class__ = type(stock.__name__, (stock,), members)
+
+
+def _inputs(source: _Source, model: Any, given: Inputs) -> list[dict[str, Any]]:
+    accepted, config, main = inspect.signature(model.forward).parameters, model.config, model.main_input_name
+    # A model that compares texts with images needs both. One that writes about images can do without.
+    pairs = hasattr(config, "vision_config") and hasattr(config, "text_config") and not model.can_generate()
+    decodes = config.is_encoder_decoder and "decoder_input_ids" in accepted
+    needs = {"text": main == "input_ids" or pairs, "image": main == "pixel_values" or pairs}
+    needs["audio"] = main in _AUDIO_INPUTS
+    if not any(needs.values()):
+        raise WrongCall(f"{source.name} takes {main}, which --hf cannot make; make them in a factory")
+    for kind, values in given._asdict().items():
+        if values and not (needs[kind] or (kind == "text" and decodes)):
+            wanted = " and ".join(f"--{each}" for each in needs if needs[each])
+            raise WrongCall(f"--{kind} is of no use for {source.name}; give {wanted}")
+
+    columns: list[list[dict[str, Any]]] = []
+    if needs["text"] or decodes:
+        columns.append(_texts(source, model, given.text, needs["text"], decodes))
+    if needs["image"]:
+        images = media.images(given.image)
+        processor = source.part("AutoImageProcessor", "image processor")
+        columns.append([dict(processor(images=image, return_tensors="pt")) for image in images])
+    if needs["audio"]:
+        extractor = source.part("AutoFeatureExtractor", "feature extractor")
+        rate = extractor.sampling_rate
+        sounds = media.sounds(given.audio, rate)
+        columns.append([dict(extractor(sound, sampling_rate=rate, return_tensors="pt")) for sound in sounds])
+    calls = []
+    for at in range(max(map(len, columns))):
+        call: dict[str, Any] = {"use_cache": False}
+        for column in columns:
+            call |= column[at % len(column)]
+        calls.append({key: value for key, value in call.items() if key in accepted})
+    return calls
+
+
+def _texts(
+    source: _Source, model: Any, texts: list[str] | None, encodes: bool, decodes: bool
+) -> list[dict[str, Any]]:
+    """A decoder is given its start token, and then the first tokens of the text."""
+    tokenizer = source.part("AutoTokenizer", "tokenizer")
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # without its files, a tokenizer is empty
+        raise WrongCall(f"{source.name} has no tokenizer; save one beside the model, or use a factory")
+    longest = min(
+        tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 1 << 20
+    )
+    calls = []
+    for text in texts or [_TEXT]:
+        call = dict(tokenizer(text, return_tensors="pt", truncation=True, max_length=longest))
+        if not (ids := call["input_ids"]).numel():
+            raise WrongCall(f"--text {text!r} has no tokens; give some words")
+        call = call if encodes else {}
+        if decodes:
+            start = getattr(model.config, "decoder_start_token_id", None) or 0
+            call["decoder_input_ids"] = torch.cat([ids.new_full((1, 1), start), ids[:, :_DECODER_TOKENS]], 1)
+        calls.append(call)
+    return calls
