@@ -109,7 +109,7 @@ def check(
     session = Session(report, names, caller, is_ignored, _progress, stepper)
     session.check(jobs)
     if suggest and report.failure is None:
-        report.suggestions = Adviser(report, session, jobs, caller, is_ignored, _progress).suggest()
+        report.suggestions = Adviser(report, session, jobs, caller, is_ignored, _progress, stepper).suggest()
     return report
 
 

@@ -23,6 +23,7 @@ from .patterns import general
 from .report import Report, Suggestion
 from .runs import AS_IS, Job
 from .session import Progress, Session
+from .updates import Stepper
 
 _Patterns = tuple[str, ...]
 _Faults = Callable[[_Patterns], list[Finding]]
@@ -42,8 +43,9 @@ class Adviser:
         caller: Location,
         is_ignored: Callable[[Finding], bool],
         progress: Progress | None,
+        stepper: Stepper | None,
     ) -> None:
-        self._report, self._session, self._jobs = report, session, jobs
+        self._report, self._session, self._jobs, self._stepper = report, session, jobs, stepper
         self._caller, self._is_ignored, self._progress = caller, is_ignored, progress
         self._state = jobs[0].state
 
@@ -82,7 +84,7 @@ class Adviser:
             self._ran_before,
         )
         with torch.inference_mode(False), self._state.lent(None):  # only copies are ever kept
-            known = [each.patterns for each in earlier if each.passes and each.model == path]
+            known = [each.patterns for each in earlier if each.patterns and each.model == path]
             patterns, left = search.run(faults, known)
         if stubborn := [fault for fault in left if fault.kind == "overflow"]:
             reason = f"{stubborn[0].op} at {stubborn[0].location} overflows"
@@ -133,6 +135,7 @@ class Adviser:
                 [mode if dtype is None else AS_IS],
                 self._caller,
                 lambda finding: self._is_ignored(dataclasses.replace(finding, mode=mode)),
+                stepper=self._stepper,
             ).check(jobs)
         if report.failure is not None:
             return [Finding("unsupported", "error", mode, "forward", "the target", "", self._caller, "", "")]
@@ -161,6 +164,8 @@ class _Search:
         outermost = [name for name in self._modules if name and name.rpartition(".")[0] not in self._inner]
         whole = path and "" in self._modules
         self.widest = ("*",) if whole else tuple(dict.fromkeys(map(self._pattern, outermost)))
+        if len(self.widest) > _LOOKS and "" in self._modules:
+            self.widest = ("?*",)
 
     def run(self, faults: list[Finding], known: list[_Patterns]) -> tuple[_Patterns, list[Finding]]:
         """The patterns, and the errors that are left with them."""
@@ -172,7 +177,7 @@ class _Search:
         patterns, left = self._grow((), faults, self._look, _LOOKS)
         if _overflows(left) and _overflows(left := self._look(patterns := self.widest)):
             return patterns, left
-        for pattern in patterns:
+        for pattern in patterns[:_LOOKS]:
             fewer = tuple(other for other in patterns if other != pattern)
             if fewer and len(self._look(fewer)) <= len(left) and not _overflows(self._look(fewer)):
                 patterns = fewer
@@ -185,7 +190,10 @@ class _Search:
         self, patterns: _Patterns, faults: list[Finding], faults_with: _Faults, budget: int
     ) -> tuple[_Patterns, list[Finding]]:
         hopeless: set[tuple[str, ...]] = set()
-        while first := next((each for each in faults if _identity(each) not in hopeless), None):
+        # Lost updates would take every module, and have a better cure.
+        while first := next(
+            (each for each in faults if each.kind != "lost-update" and _identity(each) not in hopeless), None
+        ):
             for candidate in self._candidates(first):
                 if candidate in patterns:
                     continue
