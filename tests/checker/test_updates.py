@@ -113,6 +113,13 @@ def test_a_factory_may_group_the_models_own_parameters():
     assert torch.equal(model.weight, weight)
 
 
+def test_a_model_that_a_function_calls():
+    model = nn.Linear(32, 32)
+    weight = model.weight.clone()
+    assert lost(check(lambda x: model(x), torch.randn(16, 32)))["bfloat16"].severity == "error"
+    assert torch.equal(model.weight, weight)
+
+
 def test_wrong_optimizers():
     model, x = nn.Linear(4, 4), torch.randn(2, 4)
     ready = adamw(model.parameters())
