@@ -375,6 +375,60 @@ def distances_by_a_product():
 
 
 @fault("precision", "aten._euclidean_dist", "bf32")
+def nearest_centre_as_an_index():
+    def target(points, centres):
+        return torch.cdist(points, centres).argmin(1)  # cause
+
+    return target, (100 + torch.randn(64, 8), 100 + torch.randn(32, 8))
+
+
+@fault("precision", "aten._euclidean_dist", "bf32")
+def nearest_centre_chooses_a_row():
+    def target(points, centres, table):
+        return table[torch.cdist(points, centres).argmin(1)]  # cause
+
+    return target, (100 + torch.randn(64, 8), 100 + torch.randn(32, 8), torch.randn(32, 4))
+
+
+@fault("precision", "aten.sub", "bfloat16")
+def one_row_with_an_offset():
+    def target(x):
+        centred = x - x.mean(-1, keepdim=True)  # cause
+        return F.silu(centred) * 2
+
+    x = torch.randn(4096, 32)
+    x[5] += 300
+    return target, x
+
+
+@fault("precision", "aten.index_put_", "bfloat16")
+def one_large_segment():
+    segments = torch.cat([torch.zeros(2048).long(), torch.arange(2048)])
+
+    def target(x):
+        sums = x.new_zeros(2048, 8).index_put_((segments,), x, accumulate=True)  # cause
+        return sums / segments.bincount()[:, None]
+
+    return target, torch.rand(4096, 8)
+
+
+@fault("precision", "aten.embedding_dense_backward", "bfloat16", "backward")
+def embedding_of_few_tokens():
+    ids = torch.randint(4, (8192,))
+    return lambda table: F.embedding(ids, table), torch.randn(4, 16)  # cause
+
+
+@fault("precision", "aten.addbmm", "bfloat16", backward=False)
+def sum_of_many_products():
+    return lambda a, b: torch.addbmm(torch.zeros(4, 4), a, b), tuple(torch.rand(2, 1024, 4, 4))  # cause
+
+
+@fault("underflow", "aten._softmax", "float16")
+def log_of_a_softmax_fails_in_both_passes():
+    return lambda x: x.softmax(-1).log(), 6 * torch.randn(8, 100)  # cause
+
+
+@fault("precision", "aten._euclidean_dist", "bf32")
 def stock_distances():
     return lambda x, y: torch.cdist(x, y), (100 + torch.randn(32, 8), 100 + torch.randn(32, 8))  # cause
 

@@ -21,6 +21,28 @@ def mlp(activation, depth=4, width=64):
 
 
 @sound
+def straight_through_quantiser():
+    return lambda x: x + ((32 * x).round() / 32 - x).detach(), torch.randn(64, 64)
+
+
+@sound
+def quantiser_that_flips_in_one_row():
+    return lambda x: ((8 * x).round() / 8 - x).detach() + x, torch.randn(64, 8)
+
+
+@sound
+def elements_that_cancel_by_chance():
+    return lambda x, y: (x - y) * (x + y), tuple(torch.randn(2, 20000))
+
+
+@sound
+def short_sum_that_one_term_dominates():
+    norm, weights = nn.LayerNorm(64), torch.ones(200, 1)
+    weights[0] = 60
+    return lambda x: norm(x) * weights, torch.randn(200, 64)
+
+
+@sound
 def relu_mlp():
     return mlp(nn.ReLU), torch.randn(32, 64)
 

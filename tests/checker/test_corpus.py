@@ -17,8 +17,7 @@ def marked_line(build):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault_is_found_at_its_cause(name, set_threads):
-    set_threads(1)  # stock kernels keep one partial sum for each thread
+def test_fault_is_found_at_its_cause(name):
     fault = FAULTS[name]
     report = hw.check(*fault.build(), modes=fault.mode, **fault.options)
     found = [
@@ -30,6 +29,35 @@ def test_fault_is_found_at_its_cause(name, set_threads):
     assert report.findings[0].module == fault.module
     assert report.ok == (fault.severity == "note")
     assert report.outcomes[fault.mode][fault.phase].status == fault.severity
+
+
+@pytest.mark.parametrize("threads", [2, 32])
+def test_a_stalled_sum_is_found_with_any_number_of_threads(threads, set_threads):
+    case, reports = FAULTS["layer_norm_over_many_rows"].build(), []
+    for count in (1, threads):
+        set_threads(count)
+        reports.append(hw.check(*case, modes="bfloat16"))
+        assert torch.get_num_threads() == count
+    (alone,), (together,) = (report.errors for report in reports)
+    assert together.values == pytest.approx(alone.values, rel=0.01)
+
+
+def test_the_worst_result_of_a_line_is_the_one_reported():
+    # With a constant upstream gradient the bias's sum stalls at 256, and the weight's only wanders.
+    report = hw.check(torch.nn.LayerNorm(64), torch.randn(2048, 64), modes="bfloat16", loss_fn=torch.sum)
+    assert [each.values["error"] for each in report.errors] == [pytest.approx(1 - 256 / 2048)]
+
+
+def test_a_damaged_row_is_named():
+    (finding,) = hw.check(*FAULTS["one_row_with_an_offset"].build(), modes="bfloat16").errors
+    assert "at index [5]" in finding.message
+
+
+@pytest.mark.parametrize("seed", [0, 1, 42])
+def test_upstream_gradients_are_unrelated_to_seeded_inputs(seed):
+    torch.manual_seed(seed)
+    report = hw.check(torch.nn.LayerNorm(64, elementwise_affine=False), torch.randn(32, 64), modes="bfloat16")
+    assert report.outcomes["bfloat16"]["backward"].error < torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.parametrize("name", SOUND)

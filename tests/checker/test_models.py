@@ -17,8 +17,19 @@ def test_minilm():
     assert report.reference == "float64"
     assert all(by_pass["forward"].status == "ok" for by_pass in report.outcomes.values())
     assert all(by_pass["backward"].error > 0 for by_pass in report.outcomes.values())
+    # Plain bfloat16 and float64 runs of this input, without the checker, have gradients 7% apart.
+    assert 0.03 < report.outcomes["bfloat16"]["backward"].error < 0.25
     # The keys' biases have gradients that are truly zero, whose relative errors are in the thousands.
     assert max(error for layer in report.layers for error in layer.errors.values()) < 10
+
+
+def test_minilms_stalled_sums_are_found_and_enable_cures_them():
+    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    tokens = torch.randint(1000, 20000, (16, 128))
+    stalled = {each.module for each in hw.check(model.embeddings, tokens, modes="bfloat16").errors}
+    assert stalled == {"LayerNorm", "token_type_embeddings"}
+    with hw.enable():
+        hw.check(model.embeddings, tokens, modes="bfloat16").raise_if_failed()
 
 
 def test_resnet():

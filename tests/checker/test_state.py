@@ -1,5 +1,6 @@
 """A check leaves everything as it was, and does not depend on what the caller has in force."""
 
+import collections
 import copy
 import random
 import threading
@@ -122,6 +123,54 @@ def test_stock_pytorch_is_judged_unless_enabled():
     assert not any(switch)
     with hw.enable():
         assert hw.check(target, x, modes="bfloat16").ok
+
+
+def test_stock_sums_are_judged_unless_enabled():
+    norm, x = nn.LayerNorm(64), torch.randn(2048, 64)
+    with hw.enable():
+        assert hw.check(norm, x, modes="bfloat16").ok
+    assert not hw.check(norm, x, modes="bfloat16").ok
+
+
+def test_a_training_step_leaves_no_gradients_and_no_optimizer_state():
+    model = nn.Linear(8, 8)
+    optimizer, weight = torch.optim.Adam(model.parameters()), model.weight.detach().clone()
+    pending = model(torch.randn(4, 8, requires_grad=True)).sum()
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    assert hw.check(step, torch.randn(4, 8), modes="bfloat16").ok
+    assert (model.weight.grad, optimizer.state) == (None, {})
+    assert torch.equal(model.weight, weight)
+    pending.backward()  # which raises if it sees that the weight was written
+
+
+def test_a_queue_in_a_module_is_restored():
+    model = nn.Linear(8, 8)
+    model.recent = collections.deque(["before"], maxlen=2)
+    model.register_forward_hook(lambda module, inputs, output: module.recent.append(output))
+    hw.check(model, torch.randn(4, 8), modes="bfloat16")
+    assert list(model.recent) == ["before"]
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        (torch.conv2d, "convolution"),
+        (torch.conv2d, "convolution_backward"),
+        (lambda q, k: nn.functional.scaled_dot_product_attention(q, k, k), "flash_attention_for_cpu"),
+        (lambda q, k: nn.functional.scaled_dot_product_attention(q, k, k), "attention_for_cpu_backward"),
+    ],
+)
+def test_convolution_and_attention_are_borrowed(target, name, monkeypatch):
+    (op,), served = (op for op in overrides.servers if str(op).endswith(f"{name}.default")), []
+    monkeypatch.setitem(overrides.servers, op, lambda first, *_, **__: served.append(first.dtype))
+    assert hw.check(target, tuple(torch.randn(2, 2, 2, 4, 4)), modes="bfloat16").ok
+    assert served == [torch.bfloat16]
 
 
 def test_half_products_are_borrowed(monkeypatch):

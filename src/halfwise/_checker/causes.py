@@ -1,5 +1,6 @@
 """The local tests. Each asks whether one operator, rather than its operands, made a result go wrong."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from .._formats import HALF_DTYPES
 from .findings import Site, Suspect, name_of, percent
 from .measures import Distance, all_finite, distance, holds_sentinel, largest
+from .rows import Row
 from .step import Step, pick
 from .thresholds import Limits, Thresholds
 
@@ -32,6 +34,17 @@ class Result:
     actual: Tensor
     true: Tensor
     gap: Distance
+    row: Row | None = None  # the one row to judge, in place of the whole
+
+    @property
+    def error(self) -> float:
+        return (self.row or self.gap).error
+
+    def error_of(self, values: Tensor, true: Tensor) -> float:
+        return self.row.error_of(values, true) if self.row else distance(values, true).error
+
+    def condition(self, *, all_operands: bool) -> float:
+        return self.step.condition(self.position, self.true, self.row, all_operands=all_operands)
 
     @property
     def local(self) -> Tensor | None:
@@ -151,9 +164,9 @@ def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
     """The operator against itself in float32, on the operands that it was given."""
     step, actual = result.step, result.actual
     local = result.local
-    if local is None or (error := distance(actual, local).error) <= limits.operator:
+    if local is None or (error := result.error_of(actual, local)) <= limits.operator:
         return None
-    if actual.dtype in HALF_DTYPES and 2 * distance(local.to(actual.dtype), local).error > error:
+    if actual.dtype in HALF_DTYPES and 2 * result.error_of(local.to(actual.dtype), local) > error:
         # Even a correctly rounded result would be as far off.
         if error < limits.severe or step.blame:
             return None
@@ -163,7 +176,7 @@ def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
     if suspect := _reads_raw_data(result):
         return suspect
     # Rounding inside an operator is magnified as rounding of its operands would be.
-    bound = limits.operator * max(1, step.condition(result.position, result.true, all_operands=True) / 2)
+    bound = limits.operator * max(1, result.condition(all_operands=True) / 2, _short_sum(result, limits))
     bound *= _CUSTOM_ALLOWANCE if step.call.facts.custom else 1
     if error <= bound:
         return None
@@ -172,8 +185,18 @@ def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
         f"the result of shape {tuple(actual.shape)} is {percent(error)} from what float32 gives for the same "
         f"operands{shapes and f', of shape {shapes}'}, and rounding explains {percent(bound)}"
     )
+    if result.row:
+        message = f"{result.row}, {message}"
     hint = "the operator keeps sums or other intermediate values in low precision; run it in float32"
+    if step.rounds_operands:
+        hint = "run this step without reduced products, or remove its operands' offset"
     return Suspect("precision", step.site, message, hint, {"error": error, "bound": bound})
+
+
+def _short_sum(result: Result, limits: Limits) -> float:
+    """Fewer than 2 / eps like terms cannot stall a sum, and their roundings add up as a random walk."""
+    terms = max((tensor.numel() for tensor in result.step.call.reals), default=0) / result.actual.numel()
+    return math.sqrt(terms) / 4 if terms < 2 / limits.eps else 1
 
 
 def _reads_raw_data(result: Result) -> Suspect | None:
@@ -191,23 +214,25 @@ def _reads_raw_data(result: Result) -> Suspect | None:
 
 
 def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Suspect | None:
-    step, error = result.step, result.gap.error
+    step, error, row = result.step, result.error, result.row
     site_is_forward = step.site.phase == "forward"
     worst = max((history for _, history in step.histories), key=lambda history: history.error, default=None)
     before = worst.error if worst else 0.0
     if step.blame or error < max(limits.severe, _JUMP * before):
         return None
-    factor = step.condition(result.position, result.true, all_operands=step.rounds_operands)
-    # A few sums of random terms can all be small by chance, and many cannot.
-    if factor < thresholds.amplification * 16 ** (1 / result.actual.numel()):
+    factor = result.condition(all_operands=step.rounds_operands)
+    # A few sums of random terms can all be small by chance, and many cannot. Nor can a row's yardstick.
+    if factor < thresholds.amplification * (1 if row else 16 ** (1 / result.actual.numel())):
         return None
+    if row and error > factor * limits.eps:
+        return None  # more than rounding would make it, so an earlier step has flipped
     if worst and worst.amplified_by and site_is_forward:
         return worst.amplified_by  # as for the sine and cosine of one angle
     size, value = max(largest(step.true(tensor)) for tensor in step.call.reals), largest(result.true)
     site, subject = step.site, "it"
     message = (
         f"magnifies rounding {factor:.3g} times: operands of up to {size:.4g} give results of up to "
-        f"{value:.4g}, which are off by {percent(error)}"
+        f"{value:.4g}, which are off by {percent(error)}{f' {row}' if row else ''}"
     )
     source = worst.rounded_at if worst else None
     if source and site_is_forward and result.actual.dtype not in HALF_DTYPES and not step.rounds_operands:
@@ -215,6 +240,7 @@ def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Sus
     hint = "compute the operands and this step in float32, without reduced products, or remove their offset"
     values = {"error": error, "amplification": factor, "operand": size}
     suspect = Suspect("precision", site, f"{subject} {message}", hint, values, amplifies=True)
+    suspect.harmless_below = 2 * before  # as when a straight-through estimator adds back what it subtracted
     if worst and site_is_forward:
         worst.amplified_by = suspect
     return suspect

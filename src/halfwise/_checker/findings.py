@@ -90,6 +90,7 @@ class Suspect:
     values: dict[str, float] = field(default_factory=dict)
     severity: Severity | None = None
     amplifies: bool = False
+    harmless_below: float = 0.0  # an error that is back under this is no longer its doing
 
     def finding(self, severity: Severity, mode: str, position: int, drift: bool = False) -> Finding:
         site, message = self.site, self.message

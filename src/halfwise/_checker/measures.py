@@ -10,7 +10,7 @@ from torch.linalg import vector_norm
 
 from .._formats import FORMATS
 
-_PIECE = 1 << 17
+PIECE = 1 << 17
 # Between these, float32 squares neither overflow nor vanish.
 _SAFE_NORMS = (1e-15, 1e18)
 
@@ -30,11 +30,11 @@ class Distance(NamedTuple):
 
 def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     first = tensors[0]
-    if first.numel() <= _PIECE:
+    if first.numel() <= PIECE:
         yield tensors
         return
     dim = max(range(first.dim()), key=lambda each: (first.shape[each] > 1, first.stride(each)))
-    length = max(1, _PIECE * first.shape[dim] // first.numel())
+    length = max(1, PIECE * first.shape[dim] // first.numel())
     for parts in zip(*(tensor.split(length, dim) for tensor in tensors), strict=True):
         yield from _pieces(*parts)
 
@@ -107,10 +107,14 @@ def extent(values: Tensor) -> tuple[float, float]:
     return least, greatest
 
 
-def trimmed_change(changed: Tensor, true: Tensor) -> float:
-    """The relative distance without its largest 0.5% of elements, which a step function may have flipped."""
+def trimmed_difference(changed: Tensor, true: Tensor) -> float:
+    """The distance without its largest 0.5% of elements, which a step function may have flipped."""
     change = (changed - true).abs().nan_to_num_(0, 0).flatten()
     if flipped := len(change) // 200:
         change[change.topk(flipped, sorted=False).indices] = 0
+    return _norm(change)
+
+
+def trimmed_change(changed: Tensor, true: Tensor) -> float:
     size = distance(true, true).size
-    return _norm(change) / size if size else math.inf
+    return trimmed_difference(changed, true) / size if size else math.inf

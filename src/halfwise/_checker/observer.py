@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._accelerate import overrides
 from .._formats import HALF_DTYPES
-from .._internals import dispatch, interception
+from .._internals import convolution, dispatch, interception
 from .._internals.dispatch import OpOverload
 from .calls import Call, is_real, wider
 from .findings import Site
@@ -15,6 +15,14 @@ from .sites import Sites
 from .state import Loan
 
 _UNIFORM = ("aten.rand", "aten.rand_like", "aten.uniform_")
+# The operator whose server to borrow, where that is not the call's own.
+_SERVED_AS: dict[OpOverload, OpOverload | None] = {
+    torch.ops.aten.convolution.default: convolution.FORWARD,
+    # The stock ones keep their sum in half, which is to be found.
+    **dict.fromkeys(
+        (torch.ops.aten.addbmm.default, torch.ops.aten.addbmm.out, torch.ops.aten.addbmm_.default)
+    ),
+}
 
 
 class Observer(interception.DispatchMode):
@@ -84,7 +92,8 @@ class Observer(interception.DispatchMode):
 
 def _borrowed(call: Call) -> Any:
     """halfwise's kernel for a half product, in this thread alone. Stock ones can be 100 times slower."""
-    serve = overrides.servers.get(call.op)
+    op = _SERVED_AS.get(call.op, call.op)
+    serve = None if op is None else overrides.servers.get(op)
     if serve is None or overrides.active or not any(tensor.dtype in HALF_DTYPES for tensor in call.reals):
         return None
     if not all(tensor.is_cpu and interception.is_plain(tensor) for tensor in call.tensors):

@@ -17,7 +17,7 @@ from .findings import Location, Site
 from .measures import extent
 from .observer import Observer
 from .sites import Sites
-from .state import Loan, State, attributes_restored
+from .state import Loan, State, attributes_restored, autograd_state_restored
 
 CONSTANT = torch.ops.aten.lift_fresh.default  # what `torch.tensor` ends in
 REINTERPRET = torch.ops.aten.view.dtype
@@ -102,6 +102,7 @@ class Baseline(Reference):
 
     def _capture(self, tensor: Tensor) -> None:
         self._tensors.append(weakref.ref(tensor))
+        self._undo.enter_context(autograd_state_restored(tensor))
         storage = tensor.untyped_storage()
         self._known.add(storage)
         self._undo.callback(_restore_bytes, storage, storage.clone())

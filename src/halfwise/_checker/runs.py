@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,14 +14,17 @@ from .. import precision
 from .._formats import FORMATS
 from ..precision._names import SETTINGS
 from .calls import is_real
+from .decisions import is_discrete
 from .nested import copied, walk
 from .observer import Observer
-from .state import Loan, State, random_state_restored
+from .state import Loan, State, optimizers_restored, random_state_restored
 
 AS_IS = "as-is"
 _FULL_PRECISION = {"float32": torch.float32, "float64": torch.float64}
 # Unit gradients for each of a million logits would overflow float16 where no real loss does.
 _UPSTREAM_NORM = 64
+# Not one that a user picks, or the gradient would equal an input, and a norm's derivative would cancel.
+_SEED = 0x6772_6164
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Run:
     outputs: dict[str, Tensor] | None = None
     gradients: dict[str, Tensor] | None = None
     exception: Exception | None = None
+    decisions: dict[str, Tensor] = field(default_factory=dict)  # the integer and boolean outputs
 
 
 class WrongLoss(TypeError):
@@ -74,6 +78,7 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
                 for name, each in walk(returned, "output")
                 if isinstance(each, float)
             }
+            outcome.decisions = {name: each for name, each in walk(returned, "output") if is_discrete(each)}
             ends = [end for end in ends if end.requires_grad]
             if job.backward and ends and leaves:
                 outcome.gradients = _backward(job, mode, observer, ends, leaves)
@@ -100,6 +105,7 @@ def _environment(mode: str) -> Iterator[None]:
     """The mode alone, whatever the caller has in force. Leaving a mode restores flags and default dtype."""
     with ExitStack() as undo:
         undo.enter_context(random_state_restored())
+        undo.enter_context(optimizers_restored())
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(precision.mode("ieee"))
@@ -149,7 +155,7 @@ def _inputs(
 def _backward(
     job: Job, mode: str, observer: Observer, ends: list[Tensor], leaves: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(_SEED)
     upstream = [torch.ones_like(end) if job.loss_fn else _random_like(end, generator) for end in ends]
     if job.loss_scale != 1:
         # Scaled in float32, as by a GradScaler, so the cast back is part of backward.

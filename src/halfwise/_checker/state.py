@@ -7,6 +7,8 @@ stays the same object, and holds other memory.
 
 import copy
 import random
+import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,9 +16,11 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._formats import FORMATS, HALF_DTYPES
 from .._internals import interception
+from .._internals.undone_writes import version_restored
 from .nested import tensors_in
 
 # A tensor's name, the tensor as a run sees it, and the values that the user gave it.
@@ -117,26 +121,37 @@ def _copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @contextmanager
 def _refilled(tensor: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
-    values, grad = tensor.data, tensor.grad if tensor.is_leaf else None
+    values = tensor.data
+    with autograd_state_restored(tensor):
+        try:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = _values(tensor, dtype)
+            yield
+        finally:
+            tensor.data = values
+
+
+@contextmanager
+def autograd_state_restored(tensor: Tensor) -> Iterator[None]:
+    """The gradient is set aside, and a backward that is pending will not learn of writes that were undone."""
+    grad = tensor.grad if tensor.is_leaf else None
     try:
         if tensor.is_leaf:
             tensor.grad = None
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data = _values(tensor, dtype)
-        yield
+        with version_restored(tensor):
+            yield
     finally:
-        tensor.data = values
         if tensor.is_leaf:
             tensor.grad = grad
 
 
 @contextmanager
-def attributes_restored(module: nn.Module) -> Iterator[None]:
+def attributes_restored(module: object) -> Iterator[None]:
     """Undo what a forward pass or a cast assigns or appends: counters, caches, new buffers."""
     tables = [vars(module), *(vars(value) for value in vars(module).values() if _serves(value, module))]
     containers = [*tables, *(value for table in tables for value in table.values())]
     contents: list[tuple[Any, Any]] = [
-        (value, copy.copy(value)) for value in containers if isinstance(value, dict | list | set)
+        (value, copy.copy(value)) for value in containers if isinstance(value, dict | list | set | deque)
     ]
     try:
         yield
@@ -144,12 +159,15 @@ def attributes_restored(module: nn.Module) -> Iterator[None]:
         for container, before in contents:
             if isinstance(container, list):
                 container[:] = before
+            elif isinstance(container, deque):
+                container.clear()
+                container.extend(before)
             elif not _same_items(container, before):
                 container.clear()
                 container.update(before)
 
 
-def _serves(value: object, module: nn.Module) -> bool:
+def _serves(value: object, module: object) -> bool:
     """Whether this is an object that keeps state for the module, such as a cache or a wrapper."""
     if isinstance(value, Tensor | nn.Module | type) or not hasattr(value, "__dict__"):
         return False
@@ -160,6 +178,19 @@ def _same_items(now: Any, before: Any) -> bool:
     if isinstance(now, set):
         return bool(now == before)
     return list(now) == list(before) and all(now[key] is before[key] for key in now)
+
+
+@contextmanager
+def optimizers_restored() -> Iterator[None]:
+    """Drop the state that a first step creates. That which was there before is captured, and so lent."""
+    thread = threading.get_ident()
+
+    def notice(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if threading.get_ident() == thread:
+            undo.enter_context(attributes_restored(optimizer))
+
+    with ExitStack() as undo, register_optimizer_step_pre_hook(notice):
+        yield
 
 
 @contextmanager

@@ -13,10 +13,13 @@ from .._internals import flags
 from .calls import Call, is_real, wider
 from .findings import Site, Suspect
 from .measures import trimmed_change
+from .rows import Row
 from .shadows import History, Shadows
 
 # Far above float32's rounding, and too small to carry more than a few values over a step.
 _NUDGE = 2.0**-14
+# Unlike the seed of the upstream gradients, or any that a user picks: noise that matches an operand adds up.
+_SEED = 0x6E75_6467
 
 
 class Step:
@@ -64,25 +67,35 @@ class Step:
         wrong = {id(tensor) for tensor, history in self.histories if history.blame == blame}
         return self.again(lambda tensor: self.given(tensor) if id(tensor) in wrong else self.true(tensor))
 
-    def condition(self, position: int, true: Tensor, *, all_operands: bool) -> float:
+    def condition(self, position: int, true: Tensor, row: Row | None, *, all_operands: bool) -> float:
         """By what factor a result magnifies random relative changes in all operands, or the inexact ones."""
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(_SEED)
 
-        def nudged(tensor: Tensor) -> Tensor:
+        def nudged(by: float, tensor: Tensor) -> Tensor:
             values = self.true(tensor)
             change = torch.randn(values.shape, generator=generator, dtype=torch.float32, device="cpu").to(
                 values
             )
             if not all_operands:
                 change *= values != self.given(tensor)
-            return torch.empty_like(values).copy_(values * (1 + _NUDGE * change))
+            return torch.empty_like(values).copy_(values * (1 + by * change))
+
+        def response(by: float) -> float:
+            # The cache changes an operand that is given twice alike.
+            changed = pick(self.again(functools.cache(functools.partial(nudged, by))), position, true)
+            return _NUDGE if changed is None else (row.change_of if row else trimmed_change)(changed, true)
+
+        def trial() -> float:
+            if row is None:
+                return response(_NUDGE)
+            # A row has too few elements to trim, but a step function flips on one side only.
+            state, upwards = generator.get_state(), response(_NUDGE)
+            generator.set_state(state)
+            return min(upwards, response(-_NUDGE))
 
         # Where few elements decide, one trial's changes may cancel by chance.
-        trials = 4 if true.numel() < 4096 else 1
-        # The cache changes an operand that is given twice alike.
-        results = (pick(self.again(functools.cache(nudged)), position, true) for _ in range(trials))
-        changes = [_NUDGE if changed is None else trimmed_change(changed, true) for changed in results]
-        return math.hypot(*changes) / math.sqrt(trials) / _NUDGE
+        trials = 4 if row or true.numel() < 4096 else 1
+        return math.hypot(*(trial() for _ in range(trials))) / math.sqrt(trials) / _NUDGE
 
 
 def pick(results: list[Any] | None, position: int, like: Tensor) -> Tensor | None:

@@ -1,6 +1,7 @@
 """A mode's run. Each operator is repeated on shadows, tested, and passes on the blame for its error."""
 
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from .._formats import HALF_DTYPES
 from .._internals import dispatch, interception
 from ..precision._names import Settings
-from . import causes
+from . import causes, decisions
 from .calls import Call, is_real, wider
 from .casts import AutocastWatch
 from .causes import Result
@@ -19,6 +20,8 @@ from .findings import Location, Phase, Site, Suspect, name_of, percent
 from .measures import all_finite, distance, holds_sentinel, largest
 from .observer import Observer
 from .reference import CONSTANT, REINTERPRET
+from .rows import damaged_row
+from .serial import redo_in_one_thread
 from .shadows import History, Shadows
 from .sites import Sites
 from .state import Loan
@@ -40,6 +43,7 @@ class Tracer(Observer):
         self.thresholds, self.limits = thresholds, thresholds.limits(eps)
         self.suspects: dict[Suspect, None] = {}  # in order
         self.escaped: set[Suspect] = set()  # those that reached a Python number or an integer
+        self.misleading: set[Suspect] = set()  # those that changed an index or a comparison
         self.errors: dict[tuple[str, Phase], float] = {}  # of each module's last result
         self.site_errors: dict[Site, float] = {}  # and of each site's
         self.first_severe: dict[Phase, Site] = {}
@@ -84,12 +88,17 @@ class Tracer(Observer):
             self.escaped |= step.blame
             if step.histories and _is_integer(call.kwargs.get("dtype")):
                 self._accuse(causes.lost_integers(step))
+        repeat = facts.repeatable and not drew
+        if repeat and site.phase == "backward":
+            redo_in_one_thread(step, results)
+        elif repeat and step.blame and decisions.misled(step, call.results(returned)):
+            self.misleading |= step.blame
         if site.phase == "forward" and any(each.dtype in HALF_DTYPES for each in call.reals):
             self.first_opaque = self.first_opaque or self.sites.function or (site if facts.custom else None)
         self.last[site.phase] = site
         if self._autocast and results:
             self._accuse(self._autocast.test(call, site, self.sites, list(results.values())))
-        self._follow(step, results, repeat=facts.repeatable and not drew)
+        self._follow(step, results, repeat)
         return returned
 
     def _follow(self, step: Step, results: dict[int, Tensor], repeat: bool) -> None:
@@ -136,10 +145,20 @@ class Tracer(Observer):
                 or causes.amplification(result, limits, self.thresholds)
                 or self._absorptions.test(result, limits, self.thresholds)
             )
+        row = None
+        if step.blame or (suspect is None and site.phase == "forward"):
+            row = damaged_row(result.actual, result.true, gap, limits.severe)
+        in_row = dataclasses.replace(result, row=row) if row else None
+        if in_row and suspect is None and not step.blame:
+            suspect = causes.beyond_bound(in_row, limits) or causes.amplification(
+                in_row, limits, self.thresholds
+            )
         if suspect and suspect.site is site and suspect.kind != "unsupported" and step.call.facts.custom:
             self._look_inside(step.call, suspect)
         self._accuse(suspect)
-        blame = self._inherited(result) | ({suspect} if suspect else set())
+        blame = self._inherited(result).union(
+            self._inherited(in_row) if in_row else (), filter(None, [suspect])
+        )
         self._chart(result, blame)
         return History(error, blame, self._rounded_at(result), causes.new_zeros(result))
 
@@ -174,7 +193,7 @@ class Tracer(Observer):
 
     def _inherited(self, result: Result) -> frozenset[Suspect]:
         """The blame of those operands whose errors would show in the result by themselves."""
-        step, error = result.step, result.gap.error
+        step, error = result.step, result.error
         if not step.blame or not result.gap.finite:
             return step.blame
         if error < self.limits.visible:
@@ -186,8 +205,9 @@ class Tracer(Observer):
             kept = frozenset()
         for blame in filter(None, blames):
             alone = pick(step.with_only(blame), result.position, result.true)
-            if alone is None or distance(alone, result.true).error >= max(self.limits.visible, error / 4):
+            if alone is None or result.error_of(alone, result.true) >= max(self.limits.visible, error / 4):
                 kept |= blame
+        kept = frozenset(each for each in kept if error >= each.harmless_below)
         # An infinity that was no fault in itself has now gone, as a mask's does in a softmax.
         return frozenset(each for each in kept if each.kind != "overflow" or each.severity)
 

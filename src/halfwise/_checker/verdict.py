@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from .causes import UNRELATED
+from .decisions import share_unlike
 from .findings import Phase, Severity, Site, Suspect, percent
 from .measures import Distance, combined, distance, is_sentinel
+from .rows import damaged_row
 from .runs import Run
 from .tracer import Tracer
 
@@ -36,10 +38,12 @@ def judge(run: Run, expected: Expected, tracer: Tracer) -> Verdict:
     verdict = Verdict()
     if run.outputs is not None and expected.run.outputs is not None:
         _judge_pass(verdict, "forward", run.outputs, expected.run.outputs, expected, tracer)
+        if _decides_otherwise(run, expected.run, tracer.limits.severe):
+            verdict.harmed["forward"] |= tracer.misleading
     if run.gradients is not None and expected.run.gradients is not None:
         _judge_pass(verdict, "backward", run.gradients, expected.run.gradients, expected, tracer)
     guilty = tracer.escaped.union(*verdict.harmed.values())
-    for suspect in (*tracer.suspects, *sorted(guilty - tracer.suspects.keys(), key=_place)):
+    for suspect in _worst_first([*tracer.suspects, *sorted(guilty - tracer.suspects.keys(), key=_place)]):
         if severity := "error" if suspect in guilty else suspect.severity:
             verdict.suspects[suspect] = severity
     # A line that fails in forward usually fails the same way in its derivative, and one fix cures both.
@@ -53,7 +57,25 @@ def judge(run: Run, expected: Expected, tracer: Tracer) -> Verdict:
 
 
 def _place(suspect: Suspect) -> tuple[str, ...]:
-    return suspect.kind, suspect.site.module, suspect.site.location
+    kind = "range" if suspect.kind in ("overflow", "underflow") else suspect.kind
+    return kind, suspect.site.module, suspect.site.location
+
+
+def _worst_first(suspects: list[Suspect]) -> list[Suspect]:
+    """Lines stay in order. Each is reported by its first suspect, so that should be its clearest."""
+    lines: dict[tuple[str, ...], list[Suspect]] = {}
+    for each in suspects:
+        lines.setdefault((each.kind, each.site.phase, each.site.op, each.site.location), []).append(each)
+
+    def excess(suspect: Suspect) -> float:
+        return suspect.values.get("error", 0) / suspect.values.get("bound", math.inf)
+
+    return [each for line in lines.values() for each in sorted(line, key=excess, reverse=True)]
+
+
+def _decides_otherwise(run: Run, reference: Run, share: float) -> bool:
+    shared = run.decisions.keys() & reference.decisions.keys()
+    return any(share_unlike(run.decisions[name], reference.decisions[name]) >= share for name in shared)
 
 
 def _judge_pass(
@@ -75,10 +97,12 @@ def _judge_pass(
             gap := distance(results[name], true[name]), results[name], true[name], expected, tracer
         )
     }
-    harmed = verdict.harmed[phase] = _culprits(results, gaps, tracer)
+    harmed = verdict.harmed[phase] = _culprits(results, true, gaps, tracer)
     # Gradients are one vector to an optimizer. Outputs each have a scale of their own.
     worst = max((gap.error for gap in gaps.values()), default=0.0)
     verdict.errors[phase] = error = combined(list(gaps.values())).error if phase == "backward" else worst
+    if phase == "forward" and not harmed and (error >= limits.severe or alike != shared):
+        harmed |= tracer.misleading
     if tracer.reinterpreted and (alike != shared or error >= UNRELATED):
         verdict.harmed[phase] = {tracer.reinterpreted}
     elif errors := {each for each in tracer.suspects if each.severity == "error"}.union(
@@ -119,13 +143,19 @@ def _is_zero(gap: Distance, result: Tensor, true: Tensor, expected: Expected, tr
     return gap.size <= _NOISE["float64"] * max(gap.difference, noise.difference)
 
 
-def _culprits(results: dict[str, Tensor], gaps: dict[str, Distance], tracer: Tracer) -> set[Suspect]:
+def _culprits(
+    results: dict[str, Tensor], true: dict[str, Tensor], gaps: dict[str, Distance], tracer: Tracer
+) -> set[Suspect]:
     sizes = [gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()]
     typical = statistics.median(sizes or [0])
     culprits = set()
     for name, gap in gaps.items():
         history = tracer.shadows.history(results[name])
-        if history is None or gap.error < tracer.limits.visible:
+        if history is None or not history.blame:
+            continue
+        if gap.error < tracer.limits.visible and not damaged_row(
+            results[name], true[name], gap, tracer.limits.severe
+        ):
             continue
         stands_out = gap.difference >= tracer.limits.severe * typical * math.sqrt(results[name].numel())
         for suspect in history.blame:
