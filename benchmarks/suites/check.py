@@ -1,29 +1,38 @@
-"""What `hw.check` costs in all modes, against one float64 forward and backward. It needs Linux's /proc."""
+"""What `hw.check` costs in all modes, against one float64 forward and backward."""
 
-import multiprocessing
-import re
+import copy
 import time
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from functools import cache, partial
 
 import torch
 import transformers
 
 import halfwise as hw
 
+from ..audit import peak_allocated
 from ..case import OURS, Case, Table
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 STEP, BUDGET = "one float64 step", "60 s"
-MEMORY_TARGET = 3
+DEPTHS = (2, 6, 18)
+LINEAR = f"{DEPTHS[0]} layers, scaled"
+# Linear growth gives at least 1. This leaves room for a timing's noise, and quadratic growth is far below.
+LINEAR_TARGET = 0.8
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+def minilm(layers=None):
+    """The model and 128 tokens. With `layers`, its vocabulary is small, so as not to hide the growth."""
+    torch.manual_seed(0)
+    if layers is None:
+        model = transformers.BertModel.from_pretrained(MINILM)
+    else:
+        config = transformers.BertConfig.from_pretrained(MINILM, num_hidden_layers=layers, vocab_size=512)
+        model = transformers.BertModel(config).eval()
+    return model, torch.randint(model.config.vocab_size, (1, 128))
 
 
 def float64_step(model, tokens):
-    outputs = model.double()(tokens).to_tuple()
+    outputs = model(tokens).to_tuple()
     torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
 
 
@@ -31,41 +40,43 @@ def check(model, tokens):
     hw.check(model, (tokens,)).raise_if_failed()
 
 
-def measure(work, layers):
-    """Seconds, and the peak of resident memory above that of the imports. The weights are part of it."""
-    torch.manual_seed(0)
-    config = transformers.BertConfig.from_pretrained(MINILM)
-    model_type, tokens = transformers.BertModel, torch.randint(1000, 20000, (1, 128))
-    before = megabytes("VmRSS")
-    if layers is None:
-        model = model_type.from_pretrained(MINILM)
-    else:
-        config.num_hidden_layers, config.vocab_size = layers, 512  # a large table would hide the growth
-        model, tokens = model_type(config).eval(), tokens % 512
+def seconds(layers):
+    model, tokens = minilm(layers)
     start = time.perf_counter()
-    work(model, tokens)
-    return time.perf_counter() - start, megabytes("VmHWM") - before
+    check(model, tokens)
+    return time.perf_counter() - start
 
 
-def in_a_fresh_process(work, layers):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, work, layers).result()
+@cache
+def mebibytes(layers):
+    model, tokens = minilm(layers)
+    peaks = {}
+    for name, work, given in ((OURS, check, model), (STEP, float64_step, copy.deepcopy(model).double())):
+        weights = sum(each.nbytes for each in (*given.parameters(), *given.buffers()))
+        peaks[name] = (weights + peak_allocated(partial(work, given, tokens))[1]) / 2**20
+    return peaks
 
 
-def row(name, layers=None, **peers):
-    (seconds, memory), (step_seconds, step_memory) = (
-        in_a_fresh_process(work, layers) for work in (check, float64_step)
-    )
-    ratio = memory / step_memory
-    verdict = "" if ratio < MEMORY_TARGET else f", **over the target of {MEMORY_TARGET}×**"
-    title = f"{name}; peak memory {memory:.0f} MB, {ratio:.1f}× the step's{verdict}"
-    return Case(title, {}, measured={OURS: seconds, STEP: step_seconds, **peers})
+def time_of_minilm():
+    yield Case("128 tokens, compiling included", {}, measured={OURS: seconds(None), BUDGET: 60})
 
 
-def minilm():
-    yield row("128 tokens", **{BUDGET: 60})
+def memory_rows():
+    for layers in (None, *DEPTHS):
+        yield Case(f"{layers} layers" if layers else "MiniLM", {}, measured=mebibytes(layers))
+
+
+def growth(measure):
+    shallow, *deeper = DEPTHS
+    per_layer = measure(shallow) / shallow
+    for layers in deeper:
+        yield Case(f"{layers} layers", {}, measured={OURS: measure(layers), LINEAR: per_layer * layers})
 
 
 def tables():
-    yield Table("All modes on MiniLM", minilm(), {BUDGET: 1})
-    yield Table("Growth with depth", (row(f"{layers} of MiniLM's layers", layers) for layers in (6, 12, 24)))
+    yield Table("All modes on MiniLM", time_of_minilm(), {BUDGET: 1})
+    seconds(1)  # compiles, whichever tables are chosen
+    yield Table("Growth of time with depth", growth(seconds), {LINEAR: LINEAR_TARGET})
+    yield Table("Peak memory, weights included", memory_rows(), {STEP: 1 / 3}, unit="MiB")
+    peaks = growth(lambda layers: mebibytes(layers)[OURS])
+    yield Table("Growth of memory with depth", peaks, {LINEAR: LINEAR_TARGET}, unit="MiB")
