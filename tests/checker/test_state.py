@@ -2,8 +2,10 @@
 
 import collections
 import copy
+import gc
 import random
 import threading
+import weakref
 
 import numpy
 import pytest
@@ -147,6 +149,22 @@ def test_a_training_step_leaves_no_gradients_and_no_optimizer_state():
     assert (model.weight.grad, optimizer.state) == (None, {})
     assert torch.equal(model.weight, weight)
     pending.backward()  # which raises if it sees that the weight was written
+
+
+def test_a_runs_tensors_are_freed_without_the_garbage_collector():
+    model, made, alive = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)), [], []
+
+    def watch(module, inputs, output):
+        alive.append(sum(storage() is not None for storage in made))
+        made.extend(weakref.ref(each.untyped_storage()) for each in (*inputs, module.weight))
+
+    model[1].register_forward_hook(watch)
+    gc.disable()
+    try:
+        hw.check(model, torch.randn(4, 8))
+    finally:
+        gc.enable()
+    assert alive == [0] * 10
 
 
 def test_a_queue_in_a_module_is_restored():

@@ -100,18 +100,19 @@ class Call:
         self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype
     ) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with `value_of` each real tensor, and no dtype narrower than `dtype`."""
-
-        def convert(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                new = value_of(value) if is_real(value) else self.operand(value)
-                return new.clone() if any(value is each for each in self.written) else new
-            if isinstance(value, list | tuple):
-                return [convert(item) for item in value]
-            if isinstance(value, torch.dtype) and value in FORMATS:
-                return torch.promote_types(value, dtype)
-            return value
-
+        convert = functools.partial(self._convert, value_of, dtype)
         return convert(self.args), {name: convert(value) for name, value in self.kwargs.items()}
+
+    # A closure that called itself would be a cycle, and keep the operands until a collection.
+    def _convert(self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            new = value_of(value) if is_real(value) else self.operand(value)
+            return new.clone() if any(value is each for each in self.written) else new
+        if isinstance(value, list | tuple):
+            return [self._convert(value_of, dtype, item) for item in value]
+        if isinstance(value, torch.dtype) and value in FORMATS:
+            return torch.promote_types(value, dtype)
+        return value
 
     def again(
         self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32

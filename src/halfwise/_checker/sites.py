@@ -69,7 +69,8 @@ class Sites:
         self.node: Any = None  # the last one that backward has started
 
     def of_call(self, op: str, differentiable: bool) -> Site:
-        frames = list(stack())
+        # Without this frame, which would hold itself, and so every caller's tensors, until a collection.
+        frames = list(stack())[1:]
         here = self._in_forward(op, frames)
         self.instruction = next(
             (
