@@ -252,7 +252,7 @@ def overflow_in_place_through_a_view():
     def target(x):
         x = x.clone()
         x[:, :2].mul_(1e4)  # cause
-        return x.clamp(-10, 10)
+        return x.log().clamp(max=20)
 
     return target, 10 + torch.randn(4, 8)
 

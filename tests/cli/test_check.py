@@ -238,6 +238,23 @@ def test_an_image_model(command, transformers, tmp_path):
     assert "give a PNG" in command("--hf", "model", "--image", "cases.py")[2]
 
 
+def test_a_model_of_texts_and_images(command, transformers, tmp_path):
+    pytest.importorskip("PIL")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.CLIPConfig(
+        text_config={"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 0, **sizes},
+        vision_config={"image_size": 32, "patch_size": 16, **sizes},
+    )
+    transformers.CLIPModel(config).save_pretrained("model")
+    save_tokenizer(transformers, "model")
+    processor = {"image_processor_type": "CLIPImageProcessor", "size": 32, "crop_size": 32}
+    (tmp_path / "model" / "preprocessor_config.json").write_text(json.dumps(processor))
+    report = check_folder(command, "--text", "a b c", "d e " * 100)
+    assert {"text_projection", "visual_projection"} <= {layer.module for layer in report.layers}
+    assert 0 < report.outcomes["float16"]["backward"].error < 0.1
+    assert "give --text and --image" in command("--hf", "model", "--audio", "cases.py")[2]
+
+
 def test_a_speech_model(command, transformers):
     sizes = {f"{part}_{name}": 2 for part in ("encoder", "decoder") for name in ("layers", "attention_heads")}
     tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import __version__
 from ..precision import NAMES
 from . import sites
 from .findings import Location
@@ -104,7 +105,8 @@ def check(
         for call in calls
     ]
     caller = Location(_caller or sites.users_line(sites.stack()) or "<unknown>:0")
-    report = Report(_name(target), thresholds or Thresholds())
+    versions = {"halfwise": __version__, "torch": str(torch.__version__)}
+    report = Report(_name(target), thresholds or Thresholds(), versions=versions)
     stepper = None if optimizer is None else Stepper(optimizer, caller, report.thresholds.lost_updates)
     session = Session(report, names, caller, is_ignored, _progress, stepper)
     session.check(jobs)

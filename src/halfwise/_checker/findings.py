@@ -94,6 +94,8 @@ class Suspect:
 
     def finding(self, severity: Severity, mode: str, position: int, drift: bool = False) -> Finding:
         site, message = self.site, self.message
+        if (self.kind, severity) == ("overflow", "note"):
+            message += "; with these inputs the infinities vanish, and change no result"
         if site.node:
             message += f" (in {site.node}{f', at {site.inside}' if site.inside else ''})"
         return Finding(

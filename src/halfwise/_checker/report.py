@@ -29,6 +29,7 @@ class Layer:
     largest: float = 0.0  # finite magnitude in the reference run
     smallest: float = float("inf")  # nonzero magnitude
     errors: dict[str, float] = field(default_factory=dict)  # of the module's last result, by mode
+    largest_in_half: float | None = None  # without the sites that stay in float32; None if there are none
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Operator:
     largest: float = 0.0
     smallest: float = float("inf")
     errors: dict[str, float] = field(default_factory=dict)
+    largest_in_half: float | None = None
 
 
 @dataclass
@@ -53,6 +55,7 @@ class OutOfRange:
     phase: Phase
     largest: float
     formats: tuple[str, ...]
+    in_float32: bool = False  # in every half mode that was checked, so that it does no harm
 
 
 @dataclass
@@ -105,6 +108,7 @@ class Report:
         out_of_range: Every such site, over all the inputs.
         suggestions: One for each mode that has an overflow; modes with the same one share it.
         sources: By location.
+        versions: Of `halfwise` and `torch`, when the check ran.
     """
 
     target: str
@@ -120,6 +124,7 @@ class Report:
     operators: list[Operator] = field(default_factory=list)
     suggestions: list[Suggestion] = field(default_factory=list)
     sources: dict[Location, Excerpt] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def errors(self) -> list[Finding]:

@@ -27,6 +27,9 @@ from .verdict import Expected, Verdict, judge, prepare_reference
 # Told, before each run, how many are done, how many there are, and the name of the next.
 Progress = Callable[[int, int, str], object]
 
+# An operator, its module, its line and its pass.
+_Place = tuple[str, str, Location, Phase]
+
 _PHASES: tuple[Phase, ...] = get_args(Phase)
 # A run can reveal a module that makes the next one get further.
 _DISCOVERIES = 8
@@ -53,7 +56,8 @@ class Session:
         self._operators: dict[tuple[str, Location, Phase], Operator] = {}
         self._findings: dict[tuple[object, ...], Finding] = {}
         self._layers: dict[tuple[str, Phase], Layer] = {}
-        self._out_of_range: dict[tuple[str, str, Location, Phase], float] = {}
+        self._peaks: dict[_Place, float] = {}  # in the reference
+        self._in_half: dict[_Place, bool] = {}  # in any mode that has half values
         self._done = self._total = 0
         report.outcomes = {mode: {phase: Outcome() for phase in _PHASES} for mode in modes}
 
@@ -67,12 +71,7 @@ class Session:
         for (*_, ignored), finding in sorted(self._findings.items(), key=lambda item: item[1].severity):
             (report.ignored if ignored else report.findings).append(finding)
         report.layers = list(self._layers.values())
-        report.out_of_range = [
-            OutOfRange(
-                *place, value, tuple(name_of(each) for each in HALF_DTYPES if value > torch.finfo(each).max)
-            )
-            for place, value in self._out_of_range.items()
-        ]
+        self._report_ranges()
         if not any(layer.module for layer in report.layers):
             report.operators = list(self._operators.values())
         places = [each.location for each in (*report.findings, *report.ignored)]
@@ -83,12 +82,35 @@ class Session:
         }
         return report
 
+    def _report_ranges(self) -> None:
+        wide = {place for place in self._peaks if not self._in_half.get(place, True)}
+        for op, module, location, phase in wide:
+            for row in (self._layers[module, phase], self._operators[op, location, phase]):
+                row.largest_in_half = 0.0
+        for place, peak in self._peaks.items():
+            op, module, location, phase = place
+            if formats := tuple(name_of(each) for each in HALF_DTYPES if peak > torch.finfo(each).max):
+                self._report.out_of_range.append(OutOfRange(*place, peak, formats, place in wide))
+            for row in (self._layers[module, phase], self._operators[op, location, phase]):
+                if place not in wide and row.largest_in_half is not None:
+                    row.largest_in_half = max(row.largest_in_half, peak)
+
     def overflows(self, job: Job, position: int, mode: str) -> list[Finding]:
         """A quick look at an input that was checked before: what overflows or raises, without a reference."""
         tracer = self._tracer(job, mode, self._constants[position])
         outcome = run(job, mode, tracer)
         tracer.shadows.clear()
-        suspects = [each for each in tracer.suspects if each.kind == "overflow" and each.severity == "error"]
+        # An overflow that vanishes on one path may reach a result on another, as only a full check can tell.
+        harmful = {(each.mode, each.op, each.location) for each in self._report.errors}
+        suspects = [
+            each
+            for each in tracer.suspects
+            if each.kind == "overflow"
+            and (
+                each.severity == "error"
+                or (each.severity and (mode, each.site.op, each.site.location) in harmful)
+            )
+        ]
         if outcome.exception:
             suspects.append(self._diagnose(job, mode, outcome, tracer))
         findings = (each.finding("error", mode, position) for each in suspects)
@@ -170,9 +192,7 @@ class Session:
             key = site.op, site.location, site.phase
             for row in (layer, self._operators.setdefault(key, Operator(*key))):
                 row.smallest, row.largest = min(row.smallest, least), max(row.largest, greatest)
-            if greatest > torch.finfo(torch.float16).max:
-                place = site.op, site.module, site.location, site.phase
-                self._out_of_range[place] = max(greatest, self._out_of_range.get(place, 0))
+            self._peaks[_place(site)] = max(greatest, self._peaks.get(_place(site), 0.0))
 
     def _layer(self, module: str, phase: Phase) -> Layer:
         return self._layers.setdefault((module, phase), Layer(module, phase))
@@ -211,6 +231,9 @@ class Session:
         for site, error in tracer.site_errors.items():
             if operator := self._operators.get((site.op, site.location, site.phase)):
                 operator.errors[mode] = max(error, operator.errors.get(mode, 0))
+        if any(tracer.in_half.values()):
+            for site, in_half in tracer.in_half.items():
+                self._in_half[_place(site)] = in_half or self._in_half.get(_place(site), False)
         self._record(verdict, mode, position)
 
     def _record(self, verdict: Verdict, mode: str, position: int) -> None:
@@ -232,6 +255,10 @@ class Session:
             raised = phase not in verdict.errors or (outcome.status != "skipped" and outcome.error is None)
             outcome.error = None if raised else max(verdict.errors[phase], outcome.error or 0.0)
             outcome.status = max(outcome.status, *reached, key=get_args(Status).index)
+
+
+def _place(site: Site) -> _Place:
+    return site.op, site.module, site.location, site.phase
 
 
 def _excerpt(place: Location) -> Excerpt | None:

@@ -8,7 +8,7 @@ import typing
 from typing import Any, Literal
 
 from .findings import Location
-from .report import Report
+from .report import Report, Suggestion
 
 FORMAT = "halfwise-report"
 # Raised only when a field changes its meaning or goes. `loads` must then convert the older versions.
@@ -25,7 +25,8 @@ def dumps(report: Report) -> str:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        stored = {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return stored | ({"passes": value.passes} if isinstance(value, Suggestion) else {})
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

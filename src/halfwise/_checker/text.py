@@ -58,12 +58,15 @@ def _cause(group: list[Finding], report: Report) -> list[str]:
 def _out_of_range(report: Report) -> list[str]:
     if not report.out_of_range:
         return []
-    lines = ["", f"out of range in the reference: {wording.counted(len(report.out_of_range), 'site')}"]
-    for sites in wording.by_line(report.out_of_range):
+    exposed = [site for site in report.out_of_range if not site.in_float32]
+    lines = ["", f"out of range in the reference: {wording.counted(len(exposed), 'site')}"]
+    for sites in wording.by_line(exposed):
         first, peak = sites[0], max(sites, key=lambda site: site.largest)
         formats = " and ".join(peak.formats)
         lines.append(f"  {peak.largest:.4g}, beyond {formats}: {first.phase}, {first.op} at {first.location}")
         lines += [f"    in {name}" for name in wording.folded(site.module for site in sites) if name]
+    if wide := len(report.out_of_range) - len(exposed):
+        lines.append(f"  {wording.harmless_sites(wide)}")
     return lines
 
 

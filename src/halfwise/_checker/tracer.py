@@ -17,6 +17,7 @@ from .calls import Call, is_real, wider
 from .casts import AutocastWatch
 from .causes import Result
 from .findings import Location, Phase, Site, Suspect, name_of, percent
+from .infinities import Infinities
 from .measures import all_finite, distance, holds_sentinel, largest
 from .observer import Observer
 from .reference import CONSTANT, REINTERPRET
@@ -46,6 +47,7 @@ class Tracer(Observer):
         self.misleading: set[Suspect] = set()  # those that changed an index or a comparison
         self.errors: dict[tuple[str, Phase], float] = {}  # of each module's last result
         self.site_errors: dict[Site, float] = {}  # and of each site's
+        self.in_half: dict[Site, bool] = {}  # whether a site had a half result
         self.first_severe: dict[Phase, Site] = {}
         self.last: dict[Phase, Site] = {}
         self.first_opaque: Site | None = None  # a custom function or operator that was given half values
@@ -55,6 +57,7 @@ class Tracer(Observer):
         self._rounds_products = settings.products is not None
         self._autocast = AutocastWatch(settings.autocast_dtype) if settings.autocast_dtype else None
         self._absorptions = causes.Absorptions()
+        self._infinities = Infinities()
         self._constants = constants
         self._constants_made: Counter[Location] = Counter()
 
@@ -89,10 +92,15 @@ class Tracer(Observer):
             if step.histories and _is_integer(call.kwargs.get("dtype")):
                 self._accuse(causes.lost_integers(step))
         repeat = facts.repeatable and not drew
+        misled = repeat and bool(step.blame) and decisions.misled(step, call.results(returned))
         if repeat and site.phase == "backward":
             redo_in_one_thread(step, results)
-        elif repeat and step.blame and decisions.misled(step, call.results(returned)):
+        elif misled:
             self.misleading |= step.blame
+        self._infinities.follow(step, results, repeat and not misled)
+        if results:
+            halves = any(each.dtype in HALF_DTYPES for each in results.values())
+            self.in_half[site] = halves or self.in_half.get(site, False)
         if site.phase == "forward" and any(each.dtype in HALF_DTYPES for each in call.reals):
             self.first_opaque = self.first_opaque or self.sites.function or (site if facts.custom else None)
         self.last[site.phase] = site
@@ -137,6 +145,8 @@ class Tracer(Observer):
         suspect = None
         if not gap.finite:
             suspect = causes.not_finite(result)
+            if suspect and (suspect.kind, suspect.severity) == ("overflow", "error"):
+                self._infinities.born(suspect, step)
             if self.first_nan is None and (nans := result.actual.isnan()).any():
                 self.first_nan = causes.born_not_finite(step, result.actual, nans)
         if suspect is None and not gap.broken and error > min(limits.operator, limits.visible):
@@ -156,9 +166,10 @@ class Tracer(Observer):
         if suspect and suspect.site is site and suspect.kind != "unsupported" and step.call.facts.custom:
             self._look_inside(step.call, suspect)
         self._accuse(suspect)
-        blame = self._inherited(result).union(
-            self._inherited(in_row) if in_row else (), filter(None, [suspect])
-        )
+        blame = self._inherited(result).union(self._inherited(in_row) if in_row else ())
+        if gap.finite:
+            blame -= self._infinities.unfelt
+        blame = blame.union(filter(None, [suspect]))
         self._chart(result, blame)
         return History(error, blame, self._rounded_at(result), causes.new_zeros(result))
 
@@ -178,7 +189,8 @@ class Tracer(Observer):
         inner = Tracer(Sites({}, suspect.site.location), self._settings, self.limits.eps, self.thresholds, {})
         with contextlib.suppress(Exception), inner:
             dispatch.cpu_kernel(call.op)(*call.args, **call.kwargs)
-        if cause := next((each for each in inner.suspects if each.kind != "autocast"), None):
+        faults = (each for each in inner.suspects if each.kind != "autocast" and each.severity != "note")
+        if cause := next(faults, None):
             suspect.kind, suspect.hint, suspect.values = cause.kind, cause.hint, cause.values
             suspect.message = f"inside it, in {cause.site}, {cause.message}"
             suspect.severity = cause.severity
@@ -194,8 +206,10 @@ class Tracer(Observer):
     def _inherited(self, result: Result) -> frozenset[Suspect]:
         """The blame of those operands whose errors would show in the result by themselves."""
         step, error = result.step, result.error
-        if not step.blame or not result.gap.finite:
+        if not step.blame:
             return step.blame
+        if not result.gap.finite:
+            return self._inherited_with_infinities(result)
         if error < self.limits.visible:
             return frozenset()
         blames = {history.blame for _, history in step.histories}
@@ -210,6 +224,20 @@ class Tracer(Observer):
         kept = frozenset(each for each in kept if error >= each.harmless_below)
         # An infinity that was no fault in itself has now gone, as a mask's does in a softmax.
         return frozenset(each for each in kept if each.kind != "overflow" or each.severity)
+
+    def _inherited_with_infinities(self, result: Result) -> frozenset[Suspect]:
+        """An operand that is not finite spoils the result, which says nothing against the other operands."""
+        step = result.step
+        spoilt = (
+            history.blame for each, history in step.histories if not all_finite(step.call.operand(each))
+        )
+        if not (kept := frozenset[Suspect]().union(*spoilt)):
+            return step.blame
+        for blame in {history.blame for _, history in step.histories if not history.blame <= kept}:
+            alone = pick(step.with_only(blame), result.position, result.true)
+            if alone is None or result.error_of(alone, result.true) >= self.limits.visible:
+                kept |= blame
+        return kept
 
     def _accuse(self, suspect: Suspect | None) -> None:
         if suspect:

@@ -52,6 +52,10 @@ def by_line(sites: Iterable[OutOfRange]) -> list[list[OutOfRange]]:
     return list(groups.values())
 
 
+def harmless_sites(count: int) -> str:
+    return f"and {count} more, computed in float32 and so harmless"
+
+
 def folded(names: Iterable[str]) -> list[str]:
     """Names that differ only in their first index, as one: `blocks.{2,5}.norm`, or `blocks.{2..5}.norm`."""
     groups: dict[tuple[str, str], list[str]] = {}

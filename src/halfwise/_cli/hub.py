@@ -178,9 +178,8 @@ def _texts(
     tokenizer = source.part("AutoTokenizer", "tokenizer")
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # without its files, a tokenizer is empty
         raise WrongCall(f"{source.name} has no tokenizer; save one beside the model, or use a factory")
-    longest = min(
-        tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 1 << 20
-    )
+    config = getattr(model.config, "text_config", None) or model.config
+    longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 20)
     calls = []
     for text in texts or [_TEXT]:
         call = dict(tokenizer(text, return_tensors="pt", truncation=True, max_length=longest))

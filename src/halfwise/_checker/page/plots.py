@@ -27,7 +27,7 @@ _LIMITS = (
 )
 # Nearly every large tensor has some element near zero, which must not squash the scale.
 _FLOOR = -10
-_BAR, _RED, _GRID = "#7f9fd1", "#d2362d", "#e6e9ef"
+_BAR, _WIDE, _RED, _GRID = "#7f9fd1", "#d3d7de", "#d2362d", "#e6e9ef"
 # Formats differ by hue, and autocasts by dash as well.
 _PENS = {
     "float16": ("#d55e00", "none"),
@@ -114,19 +114,25 @@ def _ranges(rows: Sequence[Row], centres: list[float], step: float) -> Iterator[
         yield from _tick(scale(10.0**power), f"1e{power}" if power else "1")
     width = max(0.6, min(22, step * 0.7))
     for row, x in zip(rows, centres, strict=True):
-        if row.largest:
-            top = scale(row.largest)
-            lost = not _HALF.tiny <= row.largest <= _HALF.max
-            yield tag(
-                "rect", x=x - width / 2, y=top, width=width, height=max(4, scale(row.smallest) - top),
-                fill=_RED if lost else _BAR,
-            )  # fmt: skip
+        for peak, colour in _bars(row):
+            top = scale(peak)
+            height = max(4, scale(row.smallest) - top)
+            yield tag("rect", x=x - width / 2, y=top, width=width, height=height, fill=colour)
     taken = -math.inf
     for name, value in (*_LIMITS, ("bfloat16 min normal", _BRAIN.tiny)):
         if scale.low <= math.log10(value) <= scale.high:
             taken = max(scale(value) + 4, taken + 12)
             yield _rule(scale(value), _RED, "4 3")
             yield tag("text.limit", name, x=_RIGHT + 6, y=taken)
+
+
+def _bars(row: Row) -> Iterator[tuple[float, str]]:
+    """The top and the colour of each, from back to front."""
+    in_half = row.largest if row.largest_in_half is None else row.largest_in_half
+    if row.largest > in_half:
+        yield row.largest, _WIDE
+    if in_half:
+        yield in_half, _BAR if _HALF.tiny <= in_half <= _HALF.max else _RED
 
 
 def _errors(rows: Sequence[Row], centres: list[float], modes: list[str]) -> Iterator[Markup]:

@@ -18,8 +18,8 @@ _SHOWN = 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _CAPTION = (
     "A bar runs from the smallest nonzero magnitude to the largest, and is red if the largest is outside "
-    "float16's normal range. bfloat16 reaches from 1.2e-38 to 3.4e38. An error is against the same steps "
-    "without rounding. Point at a column for its figures."
+    "float16's normal range. What is computed in float32 anyway is grey. bfloat16 reaches from 1.2e-38 to "
+    "3.4e38. An error is against the same steps without rounding. Point at a column for its figures."
 )
 
 
@@ -156,10 +156,17 @@ def _layers(report: Report, phase: Phase) -> Iterator[Content]:
 def _out_of_range(report: Report) -> Iterator[Content]:
     if not report.out_of_range:
         return
-    yield tag("h2", f"Out of range in the reference: {wording.counted(len(report.out_of_range), 'site')}")
-    yield tag("p.muted", "Over all the inputs. A site does no harm if the code computes it in float32.")
-    rows = (_sites(sites, report) for sites in wording.by_line(report.out_of_range))
-    yield _table("wide", ["largest", "beyond", "operator", "line and modules"], rows)
+    exposed = [site for site in report.out_of_range if not site.in_float32]
+    yield tag("h2", f"Out of range in the reference: {wording.counted(len(exposed), 'site')}")
+    if exposed:
+        yield _table_of_sites(exposed, report)
+    if wide := [site for site in report.out_of_range if site.in_float32]:
+        yield _folded(wording.harmless_sites(len(wide)), _table_of_sites(wide, report))
+
+
+def _table_of_sites(sites: list[OutOfRange], report: Report) -> Markup:
+    rows = (_sites(line, report) for line in wording.by_line(sites))
+    return _table("wide", ["largest", "beyond", "operator", "line and modules"], rows)
 
 
 def _sites(sites: list[OutOfRange], report: Report) -> list[Content]:
