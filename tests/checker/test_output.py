@@ -103,6 +103,7 @@ def test_a_stored_report_of_version_1_still_opens():
     ("change", "message"),
     [
         (lambda stored: stored.update(version=2), "has version 2.*upgrade"),
+        (lambda stored: stored["outcomes"]["float16"].pop("backward"), "has no 'backward'"),
         (lambda stored: stored.pop("format"), "not a halfwise report"),
         (lambda stored: stored["findings"][0].pop("op"), r"report.findings\[0\] has no 'op'"),
         (lambda stored: stored["findings"][0].update(severity="x><b"), "severity cannot be"),

@@ -83,6 +83,14 @@ def test_an_overflow_that_is_felt_is_an_error(target):
     assert found(report) == [("overflow", "error", "forward", "aten.pow")]
 
 
+def test_a_mask_that_autocast_cannot_cast_is_an_error():
+    def target(x, mask):
+        return torch.addmm(mask, x, x.T).softmax(-1)
+
+    report = hw.check(target, (torch.randn(8, 4) / 4, torch.eye(8) * -1e9), modes="autocast-float16")
+    assert found(report) == [("overflow", "error", "forward", "aten._to_copy")]
+
+
 @pytest.mark.parametrize("seed", [4, 6, 10, 12])
 def test_an_overflow_does_not_convict_a_norms_saved_mean(seed):
     torch.manual_seed(seed)

@@ -6,6 +6,7 @@ The test is made element by element, since a small value that became zero may be
 import torch
 from torch import Tensor
 
+from .._internals import interception
 from .findings import Suspect
 from .measures import all_finite
 from .step import Step, pick
@@ -20,7 +21,10 @@ class Infinities:
     def born(self, suspect: Suspect, step: Step) -> None:
         limit = suspect.values["limit"]
         # A constant that does not fit, such as a mask's -1e9, overflows whatever the inputs are.
-        if not any(isinstance(each, int | float) and abs(each) > limit for each in step.call.values):
+        constant = any(isinstance(each, int | float) and abs(each) > limit for each in step.call.values)
+        # So does such a mask, or a weight, that is kept in float32 and cast later.
+        exact = step.call.op is interception.CAST and not step.histories
+        if not (constant or exact):
             self.unfelt.add(suspect)
 
     def follow(self, step: Step, results: dict[int, Tensor], comparable: bool) -> None:

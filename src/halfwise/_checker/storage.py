@@ -7,7 +7,7 @@ import types
 import typing
 from typing import Any, Literal
 
-from .findings import Location
+from .findings import Location, Phase
 from .report import Report, Suggestion
 
 FORMAT = "halfwise-report"
@@ -50,7 +50,11 @@ def loads(text: str | bytes) -> Report:
             f"from_json: the report has version {stored.get('version')!r}, and this halfwise reads version "
             f"{VERSION}; upgrade halfwise"
         )
-    return _built(Report, stored, "report")
+    report: Report = _built(Report, stored, "report")
+    for mode, by_pass in report.outcomes.items():
+        if missing := [phase for phase in typing.get_args(Phase) if phase not in by_pass]:
+            raise ValueError(f"from_json: report.outcomes[{mode!r}] has no {missing[0]!r}")
+    return report
 
 
 def _built(kind: Any, value: Any, path: str) -> Any:
