@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from .. import precision
+from .._backends.handover import check_memory
 from .._formats import FORMATS
+from .._internals.subclasses import plain
 from ..precision._names import SETTINGS
 from .calls import is_real
 from .decisions import is_discrete
-from .nested import copied, walk
+from .nested import copied, tensors_in, walk
 from .observer import Observer
 from .state import Loan, State, optimizers_restored, random_state_restored
 
@@ -49,7 +51,7 @@ class Run:
     decisions: dict[str, Tensor] = field(default_factory=dict)  # the integer and boolean outputs
 
 
-class WrongLoss(TypeError):
+class Misuse(TypeError):
     """The caller's mistake, and not the target's."""
 
 
@@ -67,7 +69,11 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
         try:
             with observer, torch.set_grad_enabled(job.backward), around_forward or ExitStack():
                 returned = job.function(*args, **kwargs)
-                outputs = {name: each for name, each in walk(returned, "output") if is_real(each)}
+                outputs = {
+                    name: _comparable(name, each)
+                    for name, each in tensors_in(returned, "output").items()
+                    if each.dtype in FORMATS
+                }
                 ends = list(outputs.values())
                 if job.loss_fn is not None:
                     outputs["loss"] = _checked_loss(job.loss_fn(returned))
@@ -82,21 +88,31 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
             ends = [end for end in ends if end.requires_grad]
             if job.backward and ends and leaves:
                 outcome.gradients = _backward(job, mode, observer, ends, leaves)
-        except WrongLoss as error:
+        except Misuse as error:
             raise TypeError(*error.args) from None
         except Exception as error:
             outcome.exception = error
     return outcome
 
 
+def _comparable(name: str, output: Tensor) -> Tensor:
+    """As a plain dense tensor. To pass it over would make a report clean for no reason."""
+    if output.is_nested:
+        output = torch.cat([part.flatten() for part in output.unbind()])
+    output = plain(output if output.layout is torch.strided else output.to_dense())
+    if not is_real(output := output.resolve_neg()):
+        kind = "a meta tensor" if output.is_meta else f"a {type(output).__name__}"
+        raise Misuse(f"check: {name} is {kind}, whose values cannot be compared")
+    return output
+
+
 def _checked_loss(loss: Any) -> Tensor:
+    loss = plain(loss)
     if not is_real(loss) or loss.numel() != 1:
         got = (
             f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         )
-        raise WrongLoss(
-            f"check: loss_fn must return a floating-point tensor of one element, but returned {got}"
-        )
+        raise Misuse(f"check: loss_fn must return a floating-point tensor of one element, but returned {got}")
     return loss
 
 
@@ -142,8 +158,9 @@ def _inputs(
             return given
         name = path.replace("[0]", "args", 1) if path.startswith("[0]") else path.replace("[1]", "kwargs", 1)
         real = given.dtype in FORMATS
+        check_memory(given)
         tensor = given.detach().to(dtype if dtype and real else given.dtype, copy=True)
-        if job.backward and (given.requires_grad or (job.differentiates_all and is_real(given))):
+        if job.backward and (given.requires_grad or (job.differentiates_all and is_real(plain(given)))):
             leaves[name] = tensor.requires_grad_()
             tensor = tensor.clone()  # a leaf could not be changed in place
         loans.append((name, tensor, given))

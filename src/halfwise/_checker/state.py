@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._backends.handover import check_memory
 from .._formats import FORMATS, HALF_DTYPES
 from .._internals import interception
 from .._internals.undone_writes import version_restored
@@ -103,6 +104,7 @@ class State:
 
 
 def _values(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    check_memory(tensor)
     return tensor.detach().to(dtype if dtype and tensor.dtype in FORMATS else tensor.dtype, copy=True)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from .._backends.handover import check_memory
 from .._formats import HALF_DTYPES
 from .._internals.keeping import own_tensors
 from .keeper import Keeper
@@ -69,6 +70,7 @@ class Kept:
 def _converted(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """The values and the gradient."""
     grad = tensor.grad if isinstance(tensor, nn.Parameter) else None
+    check_memory(tensor, grad)
     with torch.inference_mode(False):  # or the model could not be trained afterwards
         return tensor.data.to(dtype), None if grad is None else grad.detach().to(dtype)
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._backends.handover import check_memory
 from .._formats import FORMATS, ulp
 
 
@@ -38,6 +39,7 @@ def assert_within_ulps(
         if given not in FORMATS:
             choices = ", ".join(map(str, FORMATS))
             raise TypeError(f"assert_within_ulps: {name} must be one of {choices}, but is {given}")
+    check_memory(actual, expected, ulps, atol)
     values, reference = actual.detach().cpu().double(), _reference(expected)
     if values.shape != reference.shape:
         raise AssertionError(
