@@ -97,8 +97,12 @@ def observe(wrap: Callable[[OpOverload, Server], Server]) -> None:
             seat.serve = wrap(seat.op, seat.serve)
 
 
+def is_installed() -> bool:
+    return not _pending
+
+
 def install() -> None:
-    if not _pending:
+    if is_installed():
         return
     with _registering() as library:
         while _pending:

@@ -44,7 +44,7 @@ class Switch:
     def _ask(self) -> _Request:
         request = _Request(self._state, threading.get_ident(), weakref.ref(self))
         with _lock:
-            if self._state:
+            if self._state and not overrides.is_installed():
                 _install_whole()
             _forget_superseded()
             _requests.append(request)
@@ -81,7 +81,6 @@ class Switch:
         return switched
 
 
-@functools.cache
 def _install_whole() -> None:
     """Ctrl-C in the middle of a registration would leave that operator unserved for good."""
     with uninterrupted():
