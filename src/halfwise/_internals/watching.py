@@ -19,6 +19,7 @@ _C: Any = torch._C
 _KEY = _C._dispatch_key_parse(KEY)
 _BELOW = _C._dispatch_keyset_full_after(_KEY)
 _OWN_KERNELS = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 # They touch no element, though their schemas do not say so.
 _FREE = (
     "empty",
@@ -73,7 +74,7 @@ def continuation(op: OpOverload) -> Callable[..., Any]:
 
     def go_on_with_numbers(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """The 1 of `x + 1` is a tensor that reaches Python as a number. Only this way wraps it again."""
-        if not any(isinstance(arguments[i], int | float | complex) for i in places if i < len(arguments)):
+        if not any(isinstance(arguments[i], _NUMBERS) for i in places if i < len(arguments)):
             return redispatch(keys & _BELOW, *arguments, **keywords)
         with unseen_by_torch_function():
             return op._op_dk((keys & _BELOW).highestPriorityTypeId(), *arguments, **keywords)
