@@ -15,11 +15,11 @@ from torch.utils.checkpoint import checkpoint
 import halfwise as hw
 from halfwise._internals.modes import aten_names_registered_for, aten_operator
 from halfwise.precision import _cuda_autocast, mode
-from halfwise.precision._cuda_rules import RULES, Rule
+from halfwise.precision._cuda_rules import GPU_ONLY, RULES, Rule
 
 ON_CUDA, ON_CPU = map(aten_names_registered_for, ("AutocastCUDA", "AutocastCPU"))
 # Fake tensors have no named dimensions, for which older versions have overloads.
-OPERATORS = sorted(name for name in ON_CUDA | ON_CPU if "name" not in name.lower())
+OPERATORS = sorted(name for name in (ON_CUDA | ON_CPU) - GPU_ONLY if "name" not in name.lower())
 
 
 def emulation(dtype):
@@ -100,7 +100,8 @@ def outcomes(name, device, lower):
 
 def test_every_rule_of_the_installed_pytorch_is_known():
     assert len(ON_CUDA) > 100
-    assert set() == ON_CUDA - RULES.keys()
+    assert set() == ON_CUDA - RULES.keys() - GPU_ONLY
+    assert GPU_ONLY.isdisjoint(aten_names_registered_for("CPU"))
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from .._internals import dispatch, modes
-from ._cuda_rules import NORMS_WITH_DTYPE, RECURRENT_LAYERS, RULES, Rule
+from ._cuda_rules import GPU_ONLY, NORMS_WITH_DTYPE, RECURRENT_LAYERS, RULES, Rule
 
 
 def installed_rules() -> dict[str, Rule]:
     """A rule for each operator that either autocast of this PyTorch touches."""
     on_cuda, on_cpu = map(modes.aten_names_registered_for, ("AutocastCUDA", "AutocastCPU"))
-    if unknown := sorted(on_cuda - RULES.keys()):
+    if unknown := sorted(on_cuda - RULES.keys() - GPU_ONLY):
         warnings.warn(
             f"halfwise does not know CUDA's autocast rule for {', '.join(unknown)} in PyTorch "
             f"{torch.__version__}, and leaves that to the CPU's autocast",

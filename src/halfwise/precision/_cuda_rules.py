@@ -60,6 +60,9 @@ NORMS_WITH_DTYPE = {
     "norm.names_ScalarOpt_dim": "norm.names_ScalarOpt_dim_dtype",
 }
 
+# Only builds for a GPU have rules for these, and no CPU tensor reaches them.
+GPU_ONLY = frozenset({"_cudnn_rnn", "miopen_rnn"})
+
 # On a GPU these become one cuDNN call, which autocast lowers as a whole. A CPU never reaches that call.
 RECURRENT_LAYERS = tuple(
     f"{layer}.{form}" for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
