@@ -102,9 +102,9 @@ class Keeper:
         loan.give_back()
         return result
 
-    def _find_kept(self) -> list[int]:
+    def _find_kept(self) -> list[Tensor]:
         keepers = [getattr(module, _ATTRIBUTE, None) for module in self.module.modules()]
-        return [id(tensor) for keeper in keepers if keeper for tensor in keeper.held_tensors().values()]
+        return [tensor for keeper in keepers if keeper for tensor in keeper.held_tensors().values()]
 
     def held_tensors(self) -> dict[str, Tensor]:
         if not self.held:

@@ -24,12 +24,12 @@ def is_autocast(device: str) -> bool:
 
 
 class MixedDtypes(TorchFunctionMode):
-    """`find_kept` gives the identities of the kept tensors. It walks the model, so it is put off."""
+    """`find_kept` gives the kept tensors. It walks the model, so it is put off."""
 
-    def __init__(self, find_kept: Callable[[], list[int]]) -> None:
+    def __init__(self, find_kept: Callable[[], list[Tensor]]) -> None:
         super().__init__()
         self._find_kept = find_kept
-        self._kept: set[int] | None = None
+        self._kept: set[Tensor] | None = None
 
     @staticmethod
     def is_active() -> bool:
@@ -38,7 +38,8 @@ class MixedDtypes(TorchFunctionMode):
     def _any_kept(self, tensors: list[Tensor]) -> bool:
         if self._kept is None:
             self._kept = set(self._find_kept())
-        return any(id(tensor) in self._kept for tensor in tensors)
+        # Tensors hash by identity. Dynamo in PyTorch 2.10 cannot trace `id` of an activation.
+        return any(tensor in self._kept for tensor in tensors)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
