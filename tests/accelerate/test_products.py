@@ -205,8 +205,9 @@ def test_dynamo_does_not_follow_an_eager_call_into_halfwise():
         return torch._dynamo.utils.counters["frames"]["total"]
 
     weight = half(17, 17).requires_grad_()
-    fused = weight * 2
-    stock = frames_compiled()
+    for _ in range(2):  # in PyTorch 2.10 the first compilation of a process meets more frames
+        fused = weight * 2
+        stock = frames_compiled()
     fused = hw.mlp(half(5, 17), [weight, weight])
     assert hw.enable()(frames_compiled)() == stock
 

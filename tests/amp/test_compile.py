@@ -12,6 +12,7 @@ from halfwise.amp import autocast_function, custom_bwd, custom_fwd
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 STYLES = ["methods", "ctx", "setup_context"]
+TORCH_2_10 = torch.__version__.startswith("2.10.")
 
 
 @pytest.fixture(autouse=True)
@@ -155,6 +156,7 @@ def test_a_graph_break_inside_forward(cast_inputs):
     assert dtypes_inside(compiled, FP16, BF16) == (FP16, FP16)
 
 
+@pytest.mark.skipif(TORCH_2_10, reason="its Dynamo cannot trace any Function's backward under func.grad")
 def test_compiled_grad_and_vmap():
     @autocast_function("active")
     class Square(Function):
@@ -214,7 +216,8 @@ class Affine(Function):
 
 
 def test_containers_keywords_and_helpers():
-    @torch.compile(fullgraph=True, backend="aot_eager")
+    # In 2.10, Dynamo breaks the graph at a dataclass's `__dict__`.
+    @torch.compile(fullgraph=not TORCH_2_10, backend="aot_eager")
     def compiled(x, pair, options):
         return Affine.apply(x, options=options, extras={"pair": pair, "list": [pair.second]})
 

@@ -28,6 +28,7 @@ LOST = "freed or resized|out of bounds for storage"
 OUTSIDE_THE_MATRIX = {
     *("enable", "disable", "is_enabled", "keep_fp32", "special", "special.kaiser_window"),
     "compat.fbgemm.kt_regroup_arguments",
+    *("check", "CheckError", "Finding", "Report", "Thresholds"),
 }
 
 # The special functions differ only in their tables, so one stands for all in the slower tests.

@@ -74,6 +74,12 @@ def _exp_as_on_a_gpu(x):
     return interpreter.TensorHandle(np.exp2(x.data * np.float32(np.log2(np.e))), x.dtype.scalar)
 
 
+def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    """Triton 3.6 takes `int` of an array of one element, which NumPy 2.4 refuses."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 @contextlib.contextmanager
 def interpreting():
     """CPU tensors are routed as a GPU's would be, and the launches run in the interpreter."""
@@ -99,7 +105,11 @@ def interpreting():
     def call(function, *arguments, **keywords):
         return _interpreted(function.fn).rewrite()(*arguments, **keywords)
 
-    with mock.patch.multiple(JITFunction, run=run, __call__=call), _cpu_routed_as_gpu():
+    with (
+        mock.patch.multiple(JITFunction, run=run, __call__=call),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
+        _cpu_routed_as_gpu(),
+    ):
         yield
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
+from halfwise._ops.tabulate import tabulate_backward_op
 from tests.oracle import every_value
 from tests.special.oracle import is_correctly_rounded, same, ulps_from
 
@@ -132,8 +133,18 @@ def test_the_callers_state_does_not_reach_a_table(state, dtype):
     function = hw.tabulate(lambda x: x * x * torch.ones(()))
     x = torch.tensor([3.0], dtype=dtype)
     with state():
-        results = torch.func.jvp(function, (x,), (x,))
+        # Not by `torch.func.jvp`, which under inference mode gives 0 for any function in PyTorch 2.10.
+        results = function(x), tabulate_backward_op(x, x, function._name, 1)
     assert [result.item() for result in results] == [9, 18]
+    assert [result.item() for result in torch.func.jvp(function, (x,), (x,))] == [9, 18]
+
+
+@pytest.mark.parametrize("state", [torch.inference_mode, torch.no_grad])
+def test_a_tangent_without_autograd_is_pytorchs_own(state, dtype):
+    x = torch.tensor([3.0], dtype=dtype)
+    with state():
+        ours, stock = (torch.func.jvp(f, (x,), (x,)) for f in (hw.tabulate(torch.square), torch.square))
+    assert ours == stock
 
 
 def test_flushing_denormals_does_not_reach_a_table():
