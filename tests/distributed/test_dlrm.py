@@ -74,7 +74,7 @@ def test_two_processes_train_as_one_does(engine, logits, command, set_threads):
     finished = launch(*command, dlrm.__file__, f"--engine={engine}", f"--steps={STEPS}", f"--batch={SIZE}")
     losses = [
         float(loss) for loss in re.findall(r"step +\d+  loss (\S+)", finished.stdout)
-    ]  # Gloo prints too
+    ]
 
     # One process that adds up the same two half batches does the same arithmetic, since a sum of two has no
     # order and halving is exact. Only the printing, to 8 decimals, is left.
