@@ -72,9 +72,8 @@ def test_two_processes_train_as_one_does(engine, logits, command, set_threads):
     with hw.enable():
         in_halves, whole = losses_in_one_process(logits, 2), losses_in_one_process(logits, 1)
     finished = launch(*command, dlrm.__file__, f"--engine={engine}", f"--steps={STEPS}", f"--batch={SIZE}")
-    losses = [
-        float(loss) for loss in re.findall(r"step +\d+  loss (\S+)", finished.stdout)
-    ]
+    # Some versions of Gloo print lines of their own.
+    losses = [float(loss) for loss in re.findall(r"step +\d+  loss (\S+)", finished.stdout)]
 
     # One process that adds up the same two half batches does the same arithmetic, since a sum of two has no
     # order and halving is exact. Only the printing, to 8 decimals, is left.
