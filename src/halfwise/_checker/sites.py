@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .._internals import interception
+from .._internals import functions, interception
 from .findings import Location, Site
 
 _HIDDEN = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
@@ -80,15 +80,15 @@ class Sites:
             ),
             (0, 0),
         )
-        applies = [at for at, (frame, _) in enumerate(frames) if frame.f_code is interception.FUNCTION_APPLY]
+        applied = functions.outermost_call([frame for frame, _ in frames])
         self.function = None
-        if applies:
-            name = frames[applies[-1]][0].f_locals["cls"].__name__
-            self.function = self._in_forward(name, frames[applies[-1] :])
+        if applied:
+            name, caller = applied
+            self.function = self._in_forward(name, frames[caller:])
         # An operator's node is made just before it runs. Those for a write through a view come just after.
         numbers = range(self._next, interception.next_node_number())
         self._makers.update(dict.fromkeys(numbers, self.last if self.last.op else here))
-        if numbers and (differentiable or applies):
+        if numbers and (differentiable or applied):
             self._makers[numbers[-1]] = self.function or here
         self._next, self.last = numbers.stop, here
         node = interception.running_node()

@@ -8,15 +8,12 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import functions
-
 CAST = torch.ops.aten._to_copy.default
 ITEM = torch.ops.aten._local_scalar_dense.default
 # Views in all but their schemas.
 UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-FUNCTION_APPLY = functions.APPLY
 
 # Autograd numbers a thread's nodes as it makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
