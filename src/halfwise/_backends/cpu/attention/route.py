@@ -4,6 +4,7 @@ import torch
 
 from ...._formats import HALF_DTYPES
 from ..gemm import is_native
+from ..isa import cpu_features, is_arm
 from ..storage import check_storages
 from . import launch
 from .arguments import Attention
@@ -21,8 +22,8 @@ def forward(
 ) -> tuple[torch.Tensor, ...] | None:
     """The output and its log-sum-exp, or None to leave the call to PyTorch."""
     call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
-    # As for products, half instructions win once there is more arithmetic than reading.
-    if call is None or (is_native(query.dtype) and (query.shape[2] > 4 or is_causal)):
+    # As for products, a matrix unit wins once there is more arithmetic than reading.
+    if call is None or (_has_matrix_unit(query.dtype) and (query.shape[2] > 4 or is_causal)):
         return None
     return launch.forward(call, torch.empty_like(query))
 
@@ -42,7 +43,7 @@ def backward(
 ) -> tuple[torch.Tensor, ...] | None:
     """The gradients of the query, key and value, or None to leave the call to PyTorch."""
     call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
-    if call is None or is_native(query.dtype):
+    if call is None or _has_matrix_unit(query.dtype):
         return None
     if any((x.dtype, x.shape) != (query.dtype, query.shape) for x in (grad, out)):
         return None
@@ -50,6 +51,12 @@ def backward(
         return None
     check_storages(grad, out, logsumexp)
     return launch.backward(call, grad, out, logsumexp)
+
+
+def _has_matrix_unit(dtype: torch.dtype) -> bool:
+    """With only AVX-512's half instructions, PyTorch's kernel takes twice as long as ours."""
+    amx = "amx-bf16" if dtype is torch.bfloat16 else "amx-fp16"
+    return is_native(dtype) and (is_arm() or amx in cpu_features())
 
 
 def checked(

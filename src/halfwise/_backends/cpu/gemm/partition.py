@@ -12,8 +12,9 @@ from .route import Route
 _WORK_PER_THREAD = 1 << 17
 # Packing a value, or reading it from memory, takes about the time of this many multiply-adds.
 _COST_OF_A_READ = 8
-# The side of the largest task. Its sums take 4 MiB, and packing is under 2% of its work.
-_MAX_TASK_SIDE = 1024
+# The side of the largest task. Its sums take 1 MiB. Twice the side halves the packing, but is no faster.
+_MAX_TASK_SIDE = 512
+_MAX_DOT_COLUMNS = 1024
 # What the skinny kernels keep in the L1 cache: half of the smallest one.
 _L1_FLOATS = 4096
 
@@ -56,7 +57,7 @@ def _blocked_rectangle(g: Geometry, workers: int, isa: Isa) -> tuple[int, int]:
 
 def _skinny_columns(g: Geometry, route: Route, workers: int, isa: Isa) -> int:
     if route is Route.DOTS:
-        limit, multiple = _MAX_TASK_SIDE, skinny.dot_tile(g.rows, g.columns, isa)[1]
+        limit, multiple = _MAX_DOT_COLUMNS, skinny.dot_tile(g.rows, g.columns, isa)[1]
     else:  # it passes over its sums for every few rows of B, so they stay in the L1 cache
         limit, multiple = max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE
     tasks = share(ceil_div(g.columns, limit), 1, ceil_div(workers, g.batches))
