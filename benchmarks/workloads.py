@@ -23,27 +23,30 @@ class Step(NamedTuple):
     run: Callable[[], torch.Tensor]  # returns the output, and leaves any gradients in the model
 
 
-def _seeded(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+def _seeded(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def _tokens(name, *shape):
+def _tokens(name, *shape, seed=0):
+    """Any seed but 0 shuffles the text."""
     tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    if seed:
+        tokens = tokens[:, _seeded(tokens.shape[1], seed=seed).argsort()]
     return tokens[0, : torch.Size(shape).numel()].view(shape)
 
 
-def _pictures(count):
+def _pictures(count, seed):
     """Smooth blobs with fine grain, which is nearer to a photograph than noise is."""
-    blobs = torch.nn.functional.interpolate(_seeded(count, 3, 14, 14), size=224, mode="bicubic")
-    return blobs + 0.1 * _seeded(count, 3, 224, 224)
+    blobs = torch.nn.functional.interpolate(_seeded(count, 3, 14, 14, seed=seed), size=224, mode="bicubic")
+    return blobs + 0.1 * _seeded(count, 3, 224, 224, seed=seed)
 
 
 # Each of these gives a model in a dtype, and a function that calls it.
 
 
-def causal_model(dtype, name=SMOL, length=256):
+def causal_model(dtype, name=SMOL, length=256, seed=0):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    tokens = _tokens(name, 1, length)
+    tokens = _tokens(name, 1, length, seed=seed)
     return model, lambda: model(tokens).logits
 
 
@@ -54,9 +57,9 @@ def minilm(dtype):
     return model, lambda: model(tokens, attention_mask=mask).last_hidden_state
 
 
-def classifier(dtype, name, batch):
+def classifier(dtype, name, batch, seed=0):
     model = transformers.AutoModelForImageClassification.from_pretrained(name, dtype=dtype)
-    pictures = _pictures(batch).to(dtype)
+    pictures = _pictures(batch, seed).to(dtype)
     return model, lambda: model(pictures).logits
 
 
@@ -129,10 +132,10 @@ def training_step(load, dtype, autocast=False):
     return Step(model, run)
 
 
-def generation(dtype, name, length):
+def generation(dtype, name, length, seed=0, count=32):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    tokens = _tokens(name, 1, length)
-    settings = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
+    tokens = _tokens(name, 1, length, seed=seed)
+    settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
     settings |= {
         "attention_mask": torch.ones_like(tokens),
         "return_dict_in_generate": True,

@@ -178,7 +178,7 @@ def test_a_failed_run_leaves_the_earlier_report(command, tmp_path):
 
 def test_a_missing_extra(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    message = "halfwise check: --hf needs Transformers: pip install 'halfwise[hf]'\n"
+    message = "halfwise check: --hf needs Transformers: pip install transformers\n"
     assert command("--hf", "any/model", "-q") == (2, "", message)
 
 

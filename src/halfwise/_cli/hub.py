@@ -38,7 +38,7 @@ def load(name: str, given: Inputs, plain_cast: bool) -> dict[str, Any]:
     try:
         transformers = importlib.import_module("transformers")
     except ImportError:
-        raise WrongCall("--hf needs Transformers: pip install 'halfwise[hf]'") from None
+        raise WrongCall("--hf needs Transformers: pip install transformers") from None
     source = _Source(transformers, name)
     model = source.model(torch.float32)
     inputs = _inputs(source, model, given)

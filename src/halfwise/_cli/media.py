@@ -13,7 +13,7 @@ def images(paths: list[str] | None) -> list[Any]:
     try:
         pillow = importlib.import_module("PIL.Image")
     except ImportError:
-        raise WrongCall("an image model needs Pillow: pip install 'halfwise[hf]'") from None
+        raise WrongCall("an image model needs Pillow: pip install pillow") from None
     if not paths:  # smooth patches of colour, which are nearer to a photograph than noise is
         patches = numpy.random.default_rng(0).integers(0, 256, (12, 12, 3), numpy.uint8)
         return [pillow.fromarray(patches).resize((256, 256), pillow.Resampling.BICUBIC)]

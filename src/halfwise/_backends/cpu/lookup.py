@@ -28,11 +28,15 @@ from .jit import (
     vector_of,
     when,
 )
+from .pages import prefer_huge_pages
 
 # About 10 µs of work, which repays waking a thread. Whole cache lines, so that no two tasks share one.
 TASK_ELEMENTS = 1 << 15
 
 _VALUES_AT_ONCE = 8
+
+# From this size glibc never reuses freed memory, and page faults take several times as long as the lookup.
+_ALWAYS_FRESH_BYTES = 32 << 20
 
 # Of float64's 53 bits 13 stay: float16's 11, and two more, after which a second rounding is harmless.
 _DROPPED_BITS = (1 << 40) - 1
@@ -101,7 +105,7 @@ def _rounded_to_odd(doubles: Value) -> Value:
 
 def values(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """`table[x]`. The table has a 16-bit entry for each pattern."""
-    out = torch.empty_like(x)
+    out = _output_for(x)
     x = _laid_out_like(out, x, spare=out)
     compiled = look_up_values(isas.current())
     call = _Call(table.data_ptr(), x.data_ptr(), 0, out.data_ptr(), out.numel())
@@ -111,12 +115,19 @@ def values(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """`grad * table[x]`, rounded once. The table is float64; `grad` has the dtype and shape of `x`."""
-    out = torch.empty_like(x)
+    out = _output_for(x)
     grad = _laid_out_like(out, grad, spare=out)
     x = _laid_out_like(out, x, spare=None if grad is out else out)
     compiled = scale_by_derivatives(isas.current(), x.dtype)
     call = _Call(table.data_ptr(), x.data_ptr(), grad.data_ptr(), out.data_ptr(), out.numel())
     compiled.launch(_schedule(call), call)
+    return out
+
+
+def _output_for(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(x)
+    if out.nbytes >= _ALWAYS_FRESH_BYTES:
+        prefer_huge_pages(out.data_ptr(), out.nbytes)
     return out
 
 

@@ -12,10 +12,10 @@ from ...._regroup_plan.plan import CACHE_SIZE, Plan
 from ...._sizes import ceil_div
 from .. import isa
 from ..jit import CACHE_LINE, Schedule
+from ..pages import prefer_huge_pages
 from ..storage import address, extent
 from .arguments import RUN_FIELDS, Partition, Variant, runs_and_terms
 from .kernel import regroup_runs
-from .pages import prefer_huge_pages
 
 # A task copies at least this much, which takes about as long as waking a thread.
 _TASK_BYTES = 128 << 10
