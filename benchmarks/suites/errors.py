@@ -26,15 +26,15 @@ def _step(step, load):
 
 # A name, the dtype, the number of inputs, and the step for a dtype and a seed.
 ROWS = [
-    ("SmolLM2, prompt of 16", "fp16", 16, _first_token(w.SMOL, 16)),
+    ("SmolLM2, generating after 16", "fp16", 16, _first_token(w.SMOL, 16)),
     (
         "SmolLM2, prompt of 1,024, every position",
         "fp16",
         2,
         _step(w.inference, partial(w.causal_model, length=1024)),
     ),
-    ("distilgpt2, prompt of 16", "bf16", 16, _first_token(w.GPT2, 16)),
-    ("distilgpt2, prompt of 16", "fp16", 16, _first_token(w.GPT2, 16)),
+    ("distilgpt2, generating after 16", "bf16", 16, _first_token(w.GPT2, 16)),
+    ("distilgpt2, generating after 16", "fp16", 16, _first_token(w.GPT2, 16)),
     (
         "SmolLM2, forward and backward, 32 tokens",
         "fp16",

@@ -36,9 +36,9 @@ GROUPS = [
         "Generating 32 tokens",
         1.35,
         {
-            "SmolLM2, prompt of 16": partial(w.generation, name=w.SMOL, length=16),
-            "SmolLM2, prompt of 1,024": partial(w.generation, name=w.SMOL, length=1024),
-            "distilgpt2, prompt of 16": partial(w.generation, name=w.GPT2, length=16),
+            "SmolLM2, generating after 16": partial(w.generation, name=w.SMOL, length=16),
+            "SmolLM2, generating after 1,024": partial(w.generation, name=w.SMOL, length=1024),
+            "distilgpt2, generating after 16": partial(w.generation, name=w.GPT2, length=16),
         },
     ),
     (
