@@ -138,6 +138,19 @@ def test_wrong_optimizers():
     assert "takes no step" in str(check(torch.sin, x))
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "reason"),
+    [(torch.optim.Muon, "2D parameters"), (torch.optim.SparseAdam, "dense gradients")],
+)
+def test_an_optimizer_that_rejects_the_model(optimizer, reason):
+    model = nn.Linear(4, 4)
+    weight = model.weight.clone()
+    with pytest.raises(ValueError, match=f"optimizer cannot step on this model: .*{reason}") as caught:
+        check(model, torch.randn(2, 4), optimizer)
+    assert reason in str(caught.value.__cause__)
+    assert torch.equal(model.weight, weight)
+
+
 def test_minilm():
     transformers = pytest.importorskip("transformers")
     name = "sentence-transformers/all-MiniLM-L6-v2"

@@ -49,8 +49,8 @@ class Stepper:
             if optimizer is None:
                 remark("The optimizer takes no step, since no parameter has a gradient.")
                 return None
-            with interruptible():
-                optimizer.step()  # what fails in float32 is the caller's to see
+            with _rejection_explained(), interruptible():
+                optimizer.step()
             wanted = {name: parameters[name].detach() for name in halves}
         site = Site(f"{type(optimizer).__name__}.step", "", self._location, "backward")
         if not wanted:
@@ -90,7 +90,7 @@ class Stepper:
             if all(parameter.grad is None for parameter in parameters.values()):
                 yield None, {}, []
                 return
-            with interruptible():
+            with _rejection_explained(), interruptible():
                 optimizer = self._factory(list(parameters.values()))
             _validate(optimizer, [given for *_, given in loans])
             yield optimizer, parameters, halves
@@ -141,6 +141,15 @@ class Stepper:
             return None
         site = site._replace(module=worst.name.rpartition(".")[0])
         return Suspect("lost-update", site, message, _HINT, values, severity)
+
+
+@contextmanager
+def _rejection_explained() -> Iterator[None]:
+    """Report an optimizer's exception as a wrong argument of `check`, since it is no finding."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"check: optimizer cannot step on this model: {failures.summary(error)}") from error
 
 
 def _held(optimizer: torch.optim.Optimizer) -> list[Tensor]:
