@@ -110,6 +110,11 @@ def test_a_stored_report_of_version_1_still_opens():
         (lambda stored: stored["findings"][0].update(severity="x><b"), "severity cannot be"),
         (lambda stored: stored["findings"][0].update(location="nowhere"), "location cannot be"),
         (lambda stored: stored["layers"][0].update(largest="big"), "largest cannot be 'big'"),
+        (lambda stored: stored["layers"][0].update(largest=True), "largest cannot be True"),
+        (lambda stored: stored["findings"][0].update(location="a:" + "9" * 5000), "location cannot be"),
+        (lambda stored: stored.update(version=True), "version cannot be True"),
+        (lambda stored: stored.update(findings={}), "findings cannot be {}"),
+        (lambda stored: stored["thresholds"].update(lost_bits=-1), "must be positive"),
     ],
 )
 def test_a_damaged_report_is_refused(change, message):
@@ -117,6 +122,23 @@ def test_a_damaged_report_is_refused(change, message):
     change(stored)
     with pytest.raises(ValueError, match=message):
         hw.Report.from_json(json.dumps(stored))
+
+
+@pytest.mark.parametrize("key", ["largest", "extra_bytes", "operator_eps"])
+@pytest.mark.parametrize("number", ["1e999", "-1e999", "9" * 400, "9" * 5000], ids=len)
+def test_a_number_too_large_for_a_float_is_refused(key, number):
+    text = re.sub(rf'"{key}": [^,]+', f'"{key}": {number}', STORED.read_text())
+    with pytest.raises(ValueError, match="too large for a float"):
+        hw.Report.from_json(text)
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a":', "}")])
+def test_deep_nesting_is_refused(opening, closing):
+    # Just under the limit, the text parses and the error's own message must not recurse.
+    for depth in (*range(800, 1000), 100_000):
+        nest = opening * depth + "0" + closing * depth
+        with pytest.raises(ValueError, match=r"nested too deeply|target cannot be"):
+            hw.Report.from_json(f'{{"format": "halfwise-report", "version": 1, "target": {nest}}}')
 
 
 def test_a_path_is_not_a_report():
@@ -197,6 +219,12 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
     assert (path.read_text(), len(list(tmp_path.iterdir()))) == ("earlier", 2)
     assert report.to_html(link) == path.read_text(encoding="utf-8")
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
+
+
+def test_a_loop_of_links_is_named(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match=r"symbolic links.*loop"):
+        hw.Report("target", hw.Thresholds()).to_json(tmp_path / "loop")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

@@ -3,18 +3,26 @@
 import os
 import secrets
 import shutil
+import stat
 from pathlib import Path
 
 
 def write_whole(path: str | os.PathLike[str], text: str) -> None:
-    given = Path(path)
     try:
-        if given.exists() and not given.is_file():  # a pipe or a device cannot be replaced
-            given.write_text(text, encoding="utf-8")
+        if _is_special(path):
+            Path(path).write_text(text, encoding="utf-8")
         else:
-            _replace(given.resolve(), text)  # a link stays a link
+            _replace(Path(os.path.realpath(path)), text)  # a link stays a link
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _is_special(path: str | os.PathLike[str]) -> bool:
+    """Whether this is a pipe or a device, which cannot be replaced. A loop of links raises."""
+    try:
+        return not stat.S_ISREG(os.stat(path).st_mode)
+    except FileNotFoundError:
+        return False
 
 
 def _replace(target: Path, text: str) -> None:

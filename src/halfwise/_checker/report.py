@@ -157,7 +157,7 @@ class Report:
 
     @staticmethod
     def from_json(text: str | bytes) -> "Report":
-        """Read what `to_json` returned, in this release or an earlier one."""
+        """Read what `to_json` returned, in this release or an earlier one. Other text is a `ValueError`."""
         from .storage import loads
 
         return loads(text)

@@ -1,5 +1,5 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
-from .sections import document, fragment
+from .sections import document, fragment, is_document
 
-__all__ = ["document", "fragment"]
+__all__ = ["document", "fragment", "is_document"]

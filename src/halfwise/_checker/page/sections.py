@@ -1,8 +1,10 @@
 """The page, from top to bottom."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
+from typing import BinaryIO
 
 from .. import wording
 from ..findings import PHASES, Finding, Location, Phase, percent
@@ -14,6 +16,10 @@ from .style import ROOT, STYLE
 # Findings beyond this many are folded away.
 _SHOWN = 8
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+# Every release's pages open like this. A page of the user's that embeds a report does not.
+_OPENING = re.compile(
+    rb'<!DOCTYPE html>\s*<html lang="en"><head>(<meta [^>]*>)*<title>[^<]*: halfwise check</title>'
+)
 _CAPTION = (
     "A bar runs from the smallest nonzero magnitude to the largest, and is red if the largest is outside "
     "float16's normal range. What is computed in float32 anyway is grey. bfloat16 reaches from 1.2e-38 to "
@@ -28,6 +34,12 @@ def document(report: Report) -> str:
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"{tag('title', f'{report.target}: halfwise check')}</head><body>{fragment(report)}</body></html>\n"
     )
+
+
+def is_document(file: BinaryIO) -> bool:
+    """Whether the file holds one such page and no more. It may be huge, so its opening is tested first."""
+    opening = file.read(2**16)
+    return bool(_OPENING.match(opening)) and not (opening + file.read()).partition(b"</html>")[2].strip()
 
 
 def fragment(report: Report) -> str:
