@@ -1,6 +1,11 @@
 """Targets for `halfwise check`, sound and not. The tests run copies of this file."""
 
+import atexit
+import ctypes
+import os
 import sys
+import threading
+from pathlib import Path
 
 import torch
 
@@ -55,3 +60,31 @@ def uncallable():
 
 def broken():
     return (lambda x: x @ x), (torch.randn(2, 3),)
+
+
+def saves():
+    Path("saved").write_text("weights")
+    return clean()
+
+
+def moves():
+    os.chdir("own_package")
+    return clean()
+
+
+def muon():
+    return {**trains(), "optimizer": torch.optim.Muon}
+
+
+def noisy():
+    def after_the_report():
+        threading.main_thread().join()
+        print("from a thread")
+
+    os.system("echo from a child")
+    os.write(1, b"from a descriptor\n")
+    ctypes.CDLL(None).puts(b"from C")
+    print("from the first stream", file=sys.__stdout__)
+    threading.Thread(target=after_the_report).start()
+    atexit.register(print, "from an exit handler")
+    return clean()

@@ -8,6 +8,8 @@ import halfwise as hw
 from tests.cli import factories
 from tests.fresh import run
 
+EARLIER = hw.Report("earlier", hw.Thresholds())
+
 
 def test_as_a_process(tmp_path):
     options = ("--modes", "float16", "--json", tmp_path / "r.json", "--html", tmp_path / "r.html")
@@ -38,6 +40,13 @@ def test_as_a_process(tmp_path):
 )
 def test_the_status(command, arguments, status):
     assert command(*arguments.split())[0] == status
+
+
+def test_every_optimizer_on_offer_steps(command):
+    names = command("cases.py:trains", "--optimizer", "?")[2].partition("choose from ")[2].strip().split(", ")
+    calls = {name: command("cases.py:trains", "--optimizer", name) for name in names}
+    assert "AdamW" in calls
+    assert [name for name, (status, *_) in calls.items() if status == 2] == ["Muon"]  # for the bias
 
 
 def test_a_piped_report_is_alone_on_the_standard_output(command):
@@ -81,6 +90,10 @@ def test_names_stay_text(command, monkeypatch, terminal):
         ("cases.py:clean --text hello", "go with --hf"),
         ("cases.py:clean --lr 1", "needs --optimizer"),
         ("cases.py:clean --optimizer Eve", "choose from"),
+        ("cases.py:trains --optimizer LBFGS", "cannot check the optimizer 'LBFGS'"),
+        ("cases.py:trains --optimizer SparseAdam", "cannot check the optimizer 'SparseAdam'"),
+        ("cases.py:trains --optimizer Muon", "cannot step on this model: ValueError: Muon"),
+        ("cases.py:muon", "cannot step on this model: ValueError: Muon"),
         ("cases.py:clean --html absent/r.html", "make it first"),
         ("cases.py:clean --html own_package", "is a folder"),
         ("cases.py:clean --html cases.py", "would overwrite"),
@@ -91,18 +104,18 @@ def test_names_stay_text(command, monkeypatch, terminal):
     ],
 )
 def test_a_wrong_call_gets_one_line(command, tmp_path, arguments, words):
-    (tmp_path / "r.json").write_text("earlier")
+    earlier = EARLIER.to_json(tmp_path / "r.json")
     status, out, err = command(*arguments.split(), "-q", "--json", "r.json")
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert err.startswith("halfwise check: ")
     assert words in err
-    assert (tmp_path / "r.json").read_text() == "earlier"
+    assert (tmp_path / "r.json").read_text() == earlier
 
 
 def test_a_failed_run_leaves_the_earlier_report(command, tmp_path):
-    (tmp_path / "r.html").write_text("earlier")
+    earlier = EARLIER.to_html(tmp_path / "r.html")
     status, _, err = command("cases.py:raises", "--html", "r.html")
     assert status == 2
     assert 'raise KeyError("no such data")' in err
     assert command("cases.py:interrupted", "--html", "r.html")[0] == 130
-    assert (tmp_path / "r.html").read_text() == "earlier"
+    assert (tmp_path / "r.html").read_text(encoding="utf-8") == earlier

@@ -3,11 +3,9 @@
 import argparse
 import contextlib
 import functools
-import os
 import sys
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -16,15 +14,14 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 
 from .._checker import Report, check
 from .._checker.api import mode_names
-from .._checker.files import write_whole
 from .._checker.ignore import matcher
 from .._checker.session import Progress as OnProgress
 from .._checker.wording import printable
 from . import factory, hub
 from .factory import WrongCall
+from .outputs import Outputs
 
 _CLEAN, _ERRORS, _WRONG_CALL, _INTERRUPTED = 0, 1, 2, 130
-_STDOUT = "-"
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -33,10 +30,11 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     try:
         _validate(options)
+        outputs = Outputs(options.json, options.html)
         # Whatever the user's code prints must not end up in a report that is piped.
         with contextlib.redirect_stdout(sys.stderr):
             report = _run(options)
-        _deliver(report, options)
+        outputs.deliver(report)
     except WrongCall as error:
         _refuse(str(error))
     except KeyboardInterrupt:
@@ -82,7 +80,7 @@ def _describe(parser: argparse.ArgumentParser) -> None:
 
 
 def _validate(options: argparse.Namespace) -> None:
-    """All that can be refused before a long run."""
+    """Refuse options that do not go together."""
     if (options.factory is None) == (options.hf is None):
         raise WrongCall("give one of FILE.py:FACTORY, MODULE:FACTORY and --hf MODEL; see --help")
     if options.hf is None and (options.text or options.image or options.audio or options.plain_cast):
@@ -93,26 +91,6 @@ def _validate(options: argparse.Namespace) -> None:
         raise WrongCall("--lr needs --optimizer, such as --optimizer AdamW")
     if options.optimizer is not None and options.no_backward:
         raise WrongCall("--optimizer needs gradients; leave out --no-backward")
-    outputs = [name for name in (options.json, options.html) if name is not None]
-    inputs = [(options.factory or "").rpartition(":")[0], *(options.image or ()), *(options.audio or ())]
-    if len({os.path.realpath(name) for name in outputs}) < len(outputs):
-        raise WrongCall("--json and --html name the same file; give each its own")
-    for name in outputs:
-        if name == _STDOUT:
-            continue
-        path = Path(os.path.realpath(name))
-        if path in {Path(os.path.realpath(each)) for each in inputs if each}:
-            raise WrongCall(f"the report would overwrite {name}, which is an input; choose another name")
-        if path.is_dir():
-            raise WrongCall(f"{name or '.'} is a folder; give the report a file name")
-        if not path.parent.is_dir():
-            raise WrongCall(f"there is no folder {path.parent} for {name}; make it first")
-        if (path.is_file() or not os.path.exists(name)) and not os.access(path.parent, os.W_OK):
-            raise WrongCall(f"{path.parent} is not writable; put the report elsewhere")
-    # The user's code may change the working directory.
-    for key in ("json", "html"):
-        if (name := getattr(options, key)) not in (None, _STDOUT):
-            setattr(options, key, os.path.abspath(name))
 
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
@@ -149,7 +127,7 @@ def _optimizer(name: str, rate: float | None) -> Any:
     }
     found = next((each for key, each in classes.items() if key.lower() == name.lower()), None)
     if found is None:
-        raise WrongCall(f"unknown optimizer {name!r}; choose from {', '.join(sorted(classes))}")
+        raise WrongCall(f"cannot check the optimizer {name!r}; choose from {', '.join(sorted(classes))}")
     if rate is not None and not 0 < rate < float("inf"):
         raise WrongCall(f"--lr must be positive and finite, but is {rate}")
     settings: dict[str, Any] = {} if rate is None else {"lr": rate}
@@ -211,27 +189,3 @@ def _progress(quiet: bool) -> Iterator[OnProgress]:
                 bar.update(task, description=printable(name), refresh=True, **counts)
 
             yield tell
-
-
-def _deliver(report: Report, options: argparse.Namespace) -> None:
-    wanted = ((options.json, report.to_json), (options.html, report.to_html))
-    texts = {name: render() for name, render in wanted if name is not None}
-    piped = texts.pop(_STDOUT, None)
-    try:  # the files first, since a pipe may close early
-        for name, text in texts.items():
-            write_whole(name, text)
-    except OSError as error:
-        raise WrongCall(f"cannot write {error.filename}: {error.strerror}") from None
-    finally:
-        _show(f"{report}\n", sys.stdout if piped is None else sys.stderr, "backslashreplace")
-    if piped is not None:
-        _show(piped, sys.stdout, "xmlcharrefreplace")
-
-
-def _show(text: str, stream: Any, errors: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    try:
-        stream.write(text.encode(encoding, errors).decode(encoding))
-        stream.flush()
-    except BrokenPipeError:  # as under `| head`; Python would fail again on flushing at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
