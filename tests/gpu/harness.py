@@ -129,6 +129,8 @@ def compiling(target):
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
+        # Profilers set this hook, and for it Triton writes each variant's constants as JSON.
+        mock.patch.object(triton.knobs.runtime, "jit_post_compile_hook"),
         _cpu_routed_as_gpu(),
     ):
         yield compiled

@@ -1,4 +1,4 @@
-"""Table lookups by bit pattern, in the CPU's own tables. Results are laid out as `torch.empty_like(x)` is.
+"""Table lookups by bit pattern, in the CPU's own tables.
 
 Operands are read once, so they are marked to leave the cache before a table's entries do.
 """
@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..strides import lie_alike
 from .convert import narrow, rounded_to_odd, widen
 from .elementwise import for_each_block, launch_over
 from .launch import kernel
@@ -46,20 +47,18 @@ def scale_by_derivatives(
     for_each_block(first, elements, _scale, (out, table, x, grad), None)
 
 
-def values(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """`table[x]`. The table has an entry of the dtype of `x` for each pattern."""
-    out = torch.empty_like(x)
+def values(table: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """`table[x]`, into a new, dense `out`. The table has an entry of its dtype for each pattern."""
     return launch_over(look_up_values, out, table, _laid_out_like(out, x))
 
 
-def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """`grad * table[x]`, rounded once. The table is float64; `grad` has the dtype and shape of `x`."""
-    out = torch.empty_like(x)
     return launch_over(scale_by_derivatives, out, table, _laid_out_like(out, x), _laid_out_like(out, grad))
 
 
 def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """A copy is never made in `out` itself: the thread that writes an element need not be its reader."""
-    if tensor.stride() == out.stride() or (tensor.is_contiguous() and out.is_contiguous()):
+    if lie_alike(out.shape, out.stride(), tensor.stride()):
         return tensor
     return torch.empty_like(out).copy_(tensor)

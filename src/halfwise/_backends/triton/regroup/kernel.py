@@ -79,7 +79,9 @@ def _term(
         wanted = mask & present
         if len(SOURCES) > 1:
             wanted &= field_of(operands, source, KIND) == kind
-        pointers = _pointers(operands, source, start, row, lane, SOURCES[kind], ALONG, VECTOR, PARTS)
+        pointers = _pointers(
+            operands, source, start, row, lane, tl.dtype(SOURCES[kind]), ALONG, VECTOR, PARTS
+        )
         loaded = widen(tl.load(pointers, wanted, other=0))
         if kind == 0:  # noqa: SIM108 (`result` does not exist yet)
             result = loaded
@@ -95,7 +97,7 @@ def regroup_pieces(
     operands: tl.tuple,
     rows: tl.int64,
     strips: tl.int64,  # tiles across all the outputs
-    SOURCES: tl.constexpr,  # the inputs' types; an integer type if bits are only moved
+    SOURCES: tl.constexpr,  # the names of the inputs' types; an integer type's if bits are only moved
     TARGET: tl.constexpr,
     SUMS: tl.constexpr,
     READ_ALONG: tl.constexpr,

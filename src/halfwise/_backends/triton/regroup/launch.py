@@ -116,7 +116,8 @@ def _geometry(
         elif axis == "rows":
             divisor = math.gcd(divisor, rows, *[field[1] for field in group])
     constants = {
-        "SOURCES": tuple(sources),
+        # By name: for its compile hooks Triton writes constants as JSON, and fails on a tuple of dtypes.
+        "SOURCES": tuple(source.name for source in sources),
         "TARGET": target,
         "SUMS": plan.has_sums,
         "READ_ALONG": axes[0],
