@@ -2,9 +2,12 @@
 
 import dataclasses
 import gc
+import os
 import signal
+import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -69,6 +72,22 @@ def test_a_cache_that_cannot_be_written(compilations, tmp_path, monkeypatch):
     assert len(compilations) == 2
 
 
+def test_a_folder_that_windows_refuses_is_tried_once(compilations, tmp_path, monkeypatch):
+    """There `os.access` calls the folder writable, so `tempfile` takes each refusal for a name in use."""
+    refused = []
+
+    def refuse(path, *arguments):
+        refused.append(Path(path))
+        raise PermissionError(path)
+
+    windows = {"name": "nt", "mkdir": refuse, "open": refuse}
+    monkeypatch.setattr(tempfile, "_os", SimpleNamespace(**vars(os) | windows))
+    monkeypatch.setattr(tempfile, "TMP_MAX", 100)
+    monkeypatch.setattr(Path, "write_bytes", refuse)
+    multiples(2)
+    assert [path.parent for path in refused] == [tmp_path]
+
+
 def test_a_build_without_the_thread_pool(monkeypatch):
     monkeypatch.setattr(threads, "parallel_for_address", lambda: 0)
     multiples(5)
@@ -114,6 +133,7 @@ def test_another_kernels_file_or_a_folder_in_its_place(compilations, tmp_path):
     multiples(2)
     multiples(3)
     assert len(compilations) == 4
+    assert set(tmp_path.iterdir()) == {first, second}  # no draft is left
 
 
 def test_an_installation_that_is_being_replaced_caches_nothing(compilations, tmp_path, monkeypatch):

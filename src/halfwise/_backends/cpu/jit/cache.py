@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
+import secrets
 from pathlib import Path
 
 import llvmlite
@@ -68,7 +68,10 @@ def save(name: str, variant: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Renamed into place, so that another process sees the whole file or none.
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            draft = Path(staging) / path.name
+        # `tempfile` would hang on Windows, where it tries 2³¹ names in a folder that it may not write to.
+        draft = path.with_name(f".{secrets.token_hex(16)}")
+        try:
             draft.write_bytes(_checksum(path, code) + code)
             draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
