@@ -3,6 +3,7 @@ import os
 import py_compile
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,16 @@ def test_run_a_module_through_the_installed_command(folder):
     command = [Path(sys.executable).with_name("halfwise"), "run", "-m", "program", "-h"]
     finished = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert (finished.returncode, finished.stdout) == (3, "__main__ True ['-h']\n")
+
+
+def test_run_a_command_as_pip_installs_it_on_windows(tmp_path):
+    command = tmp_path / "trainer.exe"
+    command.write_bytes(b"MZ\x90\0\nthe launcher's code\n\0#!python.exe\r\n")
+    command.chmod(0o755)
+    with zipfile.ZipFile(command, "a") as archive:
+        archive.writestr("__main__.py", "import sys, halfwise; print(halfwise.is_enabled(), sys.argv[1:])")
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    assert run("-m", "halfwise", "run", command.name, "-h", PATH=path).stdout == "True ['-h']\n"
 
 
 @pytest.mark.parametrize(

@@ -78,13 +78,13 @@ def _run_as_main(code: CodeType, **attributes: Any) -> None:
 
 
 def _find_command(name: str) -> str | None:
-    """A Python script on PATH, such as `torchrun`."""
+    """A Python script on PATH, such as `torchrun`. On Windows that is an .exe which ends in a zip file."""
     if (path := shutil.which(name)) is None:
         return None
     with open(path, "rb") as file:
         head = file.read(1024).splitlines()[:2]  # for a long path, pip names Python on the second line
     is_script = head and head[0].startswith(b"#!") and any(b"python" in line for line in head)
-    return os.path.abspath(path) if is_script else None
+    return os.path.abspath(path) if is_script or pkgutil.get_importer(path) else None
 
 
 def _find_module(name: str) -> Any:
