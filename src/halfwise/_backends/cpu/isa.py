@@ -2,7 +2,6 @@
 
 import functools
 import os
-import platform
 from dataclasses import dataclass
 
 from llvmlite import binding
@@ -63,7 +62,8 @@ def cpu_features() -> frozenset[str]:
 
 
 def is_arm() -> bool:
-    return platform.machine().lower() in ("aarch64", "arm64")
+    """Whether this process runs Arm code. `platform.machine()` can say ARM64 in an emulated x86 process."""
+    return binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 
 @functools.cache
