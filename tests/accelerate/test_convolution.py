@@ -9,7 +9,6 @@ import torch.nn.functional as F
 import halfwise as hw
 from halfwise._backends.cpu import convolution
 from halfwise._backends.cpu.convolution import launch
-from halfwise._cli import main
 from tests.accelerate.convolutions import BACKWARD, Layer, assert_bounded, assert_exact, compute
 from tests.accelerate.differential import assert_pytorchs_error
 from tests.oracle import assert_same_bits
@@ -35,7 +34,7 @@ def results(monkeypatch):
     monkeypatch.setattr(
         launch, "_run", lambda made, *rest: shapes.append(made.layout.shape) or run(made, *rest)
     )
-    monkeypatch.setattr(launch, "has_native_product", lambda dtype: False)
+    monkeypatch.setattr(launch, "is_tuned", lambda work, dtype: False)
     monkeypatch.setattr(launch, "_plans", {})
     return shapes
 
@@ -136,7 +135,7 @@ def test_float32_precision_modes_do_not_reach_half(results):
 def test_native_instructions_are_left_to_onednn(results, monkeypatch):
     layer = LAYERS["2d"]
     tensors = layer.tensors(torch.bfloat16)
-    monkeypatch.setattr(launch, "has_native_product", lambda dtype: True)
+    monkeypatch.setattr(launch, "is_tuned", lambda work, dtype: True)
     with hw.enable():
         compute(layer, *tensors)
         assert len(results) == (0 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else 4)
@@ -215,9 +214,3 @@ def test_a_freed_storage_is_refused(freed, planned, results):
     tensors[freed].untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed or resized"):
         run()
-
-
-def test_info_says_who_serves_convolutions(capsys):
-    main(["info"])
-    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("convolutions"))
-    assert ("bfloat16 by oneDNN" in line) == launch.has_native_product(torch.bfloat16)

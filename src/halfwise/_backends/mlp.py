@@ -84,7 +84,7 @@ def _half_cpu_layer(
     # Rounding before these two changes nothing.
     if activation in ("none", "relu") or not (x.numel() and weight.numel()):
         return _plain_layer(x, weight, bias, activation, keep_input)
-    # The CPU has native half instructions. oneDNN also activates before it rounds, but has one output.
+    # oneDNN has a tuned kernel. It also activates before it rounds, but has one output.
     before = reference_products.linear(x, weight, bias) if keep_input else None
     return activated_linear(x, weight, bias, activation), before
 

@@ -5,8 +5,9 @@ import argparse
 from rich.table import Table
 
 from .._backends.cpu import isa
-from .._backends.cpu.gemm import has_native_product, route_of
+from .._backends.cpu.gemm import route_of
 from .._backends.cpu.jit import cache, threads
+from .._backends.cpu.native import Work, is_tuned
 from .._formats import HALF_DTYPES, name_of
 from . import terminal
 from .machine import describe_machine
@@ -22,14 +23,9 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.parse_args(arguments)
     row = isa.current()
     names = [name_of(dtype) for dtype in HALF_DTYPES]
-    native = [name for name, dtype in zip(names, HALF_DTYPES, strict=True) if has_native_product(dtype)]
     facts = describe_machine() | {
         "kernels": f"{row.name}: {row.lanes} floats a vector, a tile of {row.tile_rows}×{row.tile_columns}",
         "features": " ".join(name for name in _RELEVANT_FEATURES if name in isa.cpu_features()),
-        "native products": " and ".join(native) + ", through oneDNN" if native else "none",
-        "convolutions": ", ".join(
-            f"{name} by {'oneDNN' if name in native else 'halfwise'}" for name in names
-        ),
         "thread pool": "PyTorch's" if threads.parallel_for_address() else "not found: kernels use one thread",
         "compile cache": str(cache.directory() or "none"),
     }
@@ -38,6 +34,13 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     for fact in facts.items():
         summary.add_row(*fact)
     console.print(summary)
+
+    kinds = Table("work", *names)
+    for work in Work:
+        kinds.add_row(
+            work.value, *("PyTorch" if is_tuned(work, dtype) else "halfwise" for dtype in HALF_DTYPES)
+        )
+    console.print(kinds)
 
     routes = Table("product, M×N×K", *names)
     for sample in SAMPLES:

@@ -4,7 +4,7 @@ import torch
 
 from ...._formats import HALF_DTYPES
 from ...storage import check_storages
-from ..gemm import has_matrix_unit, is_native
+from ..native import Work, is_tuned
 from . import launch
 from .arguments import Attention
 
@@ -22,7 +22,7 @@ def forward(
     """The output and its log-sum-exp, or None to leave the call to PyTorch."""
     call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
     # As for products, a matrix unit wins once there is more arithmetic than reading.
-    if call is None or (_runs_on_matrix_unit(query.dtype) and (query.shape[2] > 4 or is_causal)):
+    if call is None or (is_tuned(Work.ATTENTION, query.dtype) and (query.shape[2] > 4 or is_causal)):
         return None
     return launch.forward(call, torch.empty_like(query))
 
@@ -42,7 +42,7 @@ def backward(
 ) -> tuple[torch.Tensor, ...] | None:
     """The gradients of the query, key and value, or None to leave the call to PyTorch."""
     call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
-    if call is None or _runs_on_matrix_unit(query.dtype):
+    if call is None or is_tuned(Work.ATTENTION, query.dtype):
         return None
     if any((x.dtype, x.shape) != (query.dtype, query.shape) for x in (grad, out)):
         return None
@@ -50,11 +50,6 @@ def backward(
         return None
     check_storages(grad, out, logsumexp)
     return launch.backward(call, grad, out, logsumexp)
-
-
-def _runs_on_matrix_unit(dtype: torch.dtype) -> bool:
-    """With only AVX-512's half instructions, PyTorch's kernel takes twice as long as ours."""
-    return is_native(dtype) and has_matrix_unit(dtype)
 
 
 def checked(

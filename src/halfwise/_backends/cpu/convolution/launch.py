@@ -11,7 +11,7 @@ from ...._internals import convolution as stock
 from ...._internals.onednn import is_enabled as is_onednn_enabled
 from ...storage import address, check_storages, extent
 from .. import isa
-from ..gemm import has_native_product
+from ..native import Work, is_tuned
 from . import passes
 from .passes import Pass
 from .route import Target
@@ -63,7 +63,15 @@ def backward(
     if plan is None:
         return None
     addresses = list(map(address, (input, weight, grad), plan.extents))
-    return tuple(result and _run(result, addresses, None, input.dtype) for result in plan.results)
+    gradients = [result and _run(result, addresses, None, input.dtype) for result in plan.results]
+    *settings, wanted = others
+    left = [
+        bool(is_wanted) and result is None for is_wanted, result in zip(wanted, plan.results, strict=True)
+    ]
+    if any(left):  # asked for these alone, this function declines
+        theirs = stock.BACKWARD(grad, input, weight, bias_sizes, *settings, left)
+        gradients = [theirs[i] if is_left else gradients[i] for i, is_left in enumerate(left)]
+    return tuple(gradients)
 
 
 def _run(result: _Result, addresses: list[int], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -113,19 +121,39 @@ def _plan(
     shape, settings = described
     check_storages(input, weight)  # PyTorch may copy them as it chooses
     on_onednn, channels_last = stock.choice(input, weight, *settings)
-    if on_onednn and has_native_product(input.dtype):
-        return None
+    tuned = [on_onednn and is_tuned(work, input.dtype) for work in _kinds_of_work(weight.shape, settings)]
     target = Target(input.dtype, isa.current(), torch.get_num_threads())
-    results = make(*layouts, *others, dense(shape, channels_last), channels_last, settings, target)
+    results = make(*layouts, *others, tuned, dense(shape, channels_last), channels_last, settings, target)
     return None if results is None else _Plan([2 * extent(*layout) for layout in layouts], results)
+
+
+def _kinds_of_work(weight: Sequence[int], settings: Settings) -> tuple[Work, Work, Work]:
+    """Of the output, the input's gradient and the weight's."""
+    is_grouped = settings.groups > 1
+    if is_grouped and weight[1] == 1:
+        of_input = of_weight = Work.DEPTHWISE_GRADIENT
+    else:
+        of_input, of_weight = Work.INPUT_GRADIENT, Work.WEIGHT_GRADIENT
+    if settings.transposed:  # oneDNN computes its output as a plain convolution's input gradient
+        return of_input, of_input, of_weight
+    is_plain = not is_grouped and len(weight) < 5
+    return Work.CONVOLUTION if is_plain else Work.GROUPED_CONVOLUTION, of_input, of_weight
 
 
 _INPUT, _WEIGHT, _GRAD = range(3)
 
 
 def _plan_forward(
-    input: Strided, weight: Strided, out: Strided, channels_last: bool, settings: Settings, target: Target
-) -> list[_Result | None]:
+    input: Strided,
+    weight: Strided,
+    tuned: Sequence[bool],
+    out: Strided,
+    channels_last: bool,
+    settings: Settings,
+    target: Target,
+) -> list[_Result | None] | None:
+    if tuned[0]:
+        return None
     apply = passes.spread if settings.transposed else passes.correlate
     return [_Result(out, apply(input, weight, out, settings, target), _INPUT, _WEIGHT)]
 
@@ -135,6 +163,7 @@ def _plan_backward(
     weight: Strided,
     grad: Strided,
     wanted: Sequence[bool],
+    tuned: Sequence[bool],
     out: Strided,
     channels_last: bool,
     settings: Settings,
@@ -142,16 +171,20 @@ def _plan_backward(
 ) -> list[_Result | None] | None:
     if grad.shape != out.shape or len(wanted) != 3:
         return None
+    # oneDNN sums the bias's gradient in the weight's kernel.
+    ours = [wanted[0] and not tuned[1], wanted[1] and not tuned[2], wanted[2] and not tuned[2]]
+    if any(wanted) and not any(ours):
+        return None
     results: list[_Result | None] = [None, None, None]
-    if wanted[0]:
+    if ours[0]:
         layout = dense(input.shape, channels_last)
         apply = passes.correlate if settings.transposed else passes.spread
         results[0] = _Result(layout, apply(grad, weight, layout, settings, target), _GRAD, _WEIGHT)
-    if wanted[1]:
+    if ours[1]:
         layout = dense(weight.shape, channels_last)
         image, features = (grad, input) if settings.transposed else (input, grad)
         work = passes.weight_gradient(image, features, layout, settings, target)
         results[1] = _Result(layout, work, *((_GRAD, _INPUT) if settings.transposed else (_INPUT, _GRAD)))
-    if wanted[2]:
+    if ours[2]:
         results[2] = _Result(Strided(grad.shape[1:2], (1,)), passes.bias_gradient(grad, target), _GRAD, None)
     return results

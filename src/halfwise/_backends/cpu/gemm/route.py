@@ -1,13 +1,10 @@
 """Who computes a product. It follows from CPU features, shape and layout, and never from a timing."""
 
 import enum
-import functools
 
 import torch
 
-from ...._internals.onednn import is_enabled as is_onednn_enabled
-from ...._internals.onednn import supports as onednn_supports
-from ..isa import cpu_features, is_arm
+from ..native import Work, is_tuned
 from .arguments import Geometry, Order
 from .skinny import MAX_ROWS
 
@@ -19,26 +16,9 @@ class Route(enum.Enum):
     SCALED_ROWS = "halfwise, scaled rows"
 
 
-@functools.cache
-def has_native_product(dtype: torch.dtype) -> bool:
-    """Whether oneDNN multiplies this dtype with the CPU's own half instructions."""
-    if not onednn_supports(dtype):
-        return False
-    if dtype is torch.bfloat16:
-        # On plain AVX-512, oneDNN accepts bfloat16 and emulates it, at a third of float32's speed.
-        return is_arm() or "avx512bf16" in cpu_features()
-    return not is_arm()
-
-
 def is_native(dtype: torch.dtype) -> bool:
-    """`has_native_product`, unless the user has switched oneDNN off."""
-    return is_onednn_enabled() and has_native_product(dtype)
-
-
-def has_matrix_unit(dtype: torch.dtype) -> bool:
-    """Whether the native instructions multiply whole tiles, as AMX and Arm's do, and not only vectors."""
-    amx = "amx-bf16" if dtype is torch.bfloat16 else "amx-fp16"
-    return has_native_product(dtype) and (is_arm() or amx in cpu_features())
+    """Whether oneDNN has a tuned kernel to train an LSTM in this dtype."""
+    return is_tuned(Work.LSTM_TRAINING, dtype)
 
 
 def a_order(g: Geometry) -> Order:
@@ -74,11 +54,12 @@ def choose(g: Geometry, dtype: torch.dtype, onednn: bool, activated: bool = Fals
     g = g.transposed() if transposed else g
     route = _own_route(g)
     # Half instructions win unless the time is that of reading B: a few rows, on a matrix of some size.
-    few_rows = 4 if has_matrix_unit(dtype) else MAX_ROWS
+    few_rows = 4 if is_tuned(Work.SKINNY_PRODUCT, dtype) else MAX_ROWS
     reading_bound = route is not Route.BLOCKED and g.rows <= few_rows and min(g.depth, g.columns) >= 128
     # Nor do they repay oneDNN's cost of a call on a small product.
     small = g.batches * g.rows * g.columns * g.depth <= 1 << 16
-    if onednn and has_native_product(dtype) and not (reading_bound or small):
+    work = Work.ACTIVATED_PRODUCT if activated else Work.PRODUCT
+    if onednn and is_tuned(work, dtype) and not (reading_bound or small):
         return Route.PYTORCH, False
     # PyTorch's plain kernels would round before an activation.
     if not activated and _suits_plain_loops(g):

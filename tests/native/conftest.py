@@ -1,0 +1,34 @@
+import pytest
+
+from halfwise._backends.cpu import native, stack
+from halfwise._backends.cpu.convolution import launch
+from halfwise._backends.cpu.gemm import plan_product
+from halfwise._internals import convolution
+from tests.native.cpus import CPUS
+
+
+def _forget_routes():
+    for cached in (native._tuned_work, plan_product, stack._plan):
+        cached.cache_clear()
+    launch._plans.clear()
+
+
+@pytest.fixture
+def pose_as(monkeypatch):
+    """Route as the named CPU would. What is then left to PyTorch runs on whichever kernel it has here."""
+    choice = convolution.choice
+    for variable in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
+        monkeypatch.delenv(variable, raising=False)
+
+    def pose(name):
+        cpu = CPUS[name]
+        monkeypatch.setattr(native, "is_arm", lambda: cpu.is_arm)
+        monkeypatch.setattr(native, "cpu_features", lambda: frozenset(cpu.features))
+        monkeypatch.setattr(native, "supports", cpu.accepted.__contains__)
+        monkeypatch.setattr(
+            convolution, "choice", lambda x, *rest: (x.dtype in cpu.accepted, choice(x, *rest)[1])
+        )
+        _forget_routes()
+
+    yield pose
+    _forget_routes()
