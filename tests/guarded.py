@@ -6,7 +6,7 @@ import mmap
 import torch
 
 from halfwise._backends.cpu.jit import threads
-from halfwise._backends.storage import extent
+from halfwise._backends.strides import extent
 
 _PROT_NONE = 0
 

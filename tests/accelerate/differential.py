@@ -68,10 +68,7 @@ def _lacks_half_kernel(stock):
 
 
 def _layout(x):
-    """The stride of a dimension of one element means nothing."""
-    if x.layout is not torch.strided or not x.numel():
-        return x.shape, x.layout
-    return x.shape, [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+    return x.shape, x.stride() if x.layout is torch.strided and x.numel() else x.layout
 
 
 def assert_no_worse(ours, stock, exact, dtype):
@@ -152,6 +149,8 @@ def assert_other_forms_agree(call, overloads):
         op = getattr(getattr(torch.ops.aten, packet), variant or "default")
         if packet.removesuffix("_") != name.removesuffix("_") or _inputs(op) != _inputs(call.op):
             continue
+        if any(argument.is_out for argument in op._schema.arguments):
+            _assert_refuses_overlap_alike(call, op, expected)
         for mode, sized in ((torch.no_grad, True), (torch.inference_mode, False)):
             with mode():
                 stock = _repeated(call, op, expected, sized)
@@ -168,6 +167,29 @@ def assert_other_forms_agree(call, overloads):
                         # A form may be left to PyTorch, or meet other strides and so add in another order.
                         _assert_as_close(mine, theirs, wanted.double(), wanted.dtype, overload)
     return reached
+
+
+def _assert_refuses_overlap_alike(call, op, like):
+    """With a first `out` that starts one element into the first argument, or whose elements coincide."""
+    names = [argument.name for argument in op._schema.arguments if argument.is_out]
+
+    def run(repeats):
+        (first, *others), keywords = converted((call.arguments, call.keywords), _half_dtype(call))
+        outs = [torch.empty_like(x) for x in like]
+        memory = first.new_zeros(first.numel() + like[0].numel() + 1)
+        first = memory[: first.numel()].view(first.shape).copy_(first)
+        outs[0] = (
+            memory[first.numel()].expand_as(like[0])
+            if repeats
+            else memory[1:][: like[0].numel()].view_as(like[0])
+        )
+        return op(first, *others, **keywords, **dict(zip(names, outs, strict=True)))
+
+    for repeats in (False, True):
+        with torch.no_grad():
+            stock = outcome(lambda repeats=repeats: run(repeats))
+            if isinstance(stock, Exception) and not _lacks_half_kernel(stock):
+                assert_pytorchs_error(lambda repeats=repeats: run(repeats), Exception)
 
 
 def _repeated(call, op, like=(), sized=False):

@@ -265,3 +265,19 @@ def test_float16_keeps_its_precision_in_a_reduced_mode():
 )
 def test_errors_are_pytorchs(call):
     assert_pytorchs_error(lambda: call(*inputs(torch.bfloat16)[:3]), RuntimeError)
+
+
+def test_dropout_on_a_cache_that_is_written_step_by_step():
+    def gradient(x):
+        torch.manual_seed(1)
+        cache, total = torch.zeros_like(x.requires_grad_()), 0
+        for step in range(1, 5):
+            cache[:, :, step - 1] = x[:, :, step - 1]
+            seen = cache[:, :, :step]
+            seen = seen.clone() if x.dtype is torch.float64 else seen  # of which stock makes no copy
+            total += F.scaled_dot_product_attention(x[:, :, step : step + 1], seen, seen, dropout_p=0.3).sum()
+        return torch.autograd.grad(total, x)[0]
+
+    x = inputs(torch.float16)[0]
+    exact = gradient(x.double())
+    assert (hw.enable()(gradient)(x) - exact).norm() < 2 * torch.finfo(torch.float16).eps * exact.norm()

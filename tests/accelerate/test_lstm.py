@@ -182,3 +182,28 @@ def test_errors_are_pytorchs(spoil):
     arguments = spoil(x, list(state), list(model.parameters()))
 
     assert_pytorchs_error(lambda: torch.lstm(*arguments, True, 1, 0.0, False, False, False), RuntimeError)
+
+
+def test_the_output_may_be_detached_or_added_to_in_place():
+    model, x, _ = made(torch.bfloat16)
+    trainable = torch.zeros(19, dtype=torch.bfloat16, requires_grad=True)
+    with hw.enable():
+        assert not model(x)[0].detach_().requires_grad
+        with torch.no_grad():
+            output = model(x)[0]
+    output += trainable
+    assert torch.equal(torch.autograd.grad(output.sum(), trainable)[0], torch.full_like(trainable, 35))
+
+
+def test_a_second_derivative_after_an_edit_that_stock_allows():
+    model, x, _ = made(torch.float16)
+
+    def derivative(model, x):
+        output = model(x.requires_grad_())[0]
+        with torch.no_grad():
+            model.bias_hh_l0.zero_(), model.bias_ih_l0.zero_()
+        [slope] = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(model.parameters()))
+
+    exact = derivative(copy.deepcopy(model).double(), x.double())
+    assert errors(hw.enable()(derivative)(model, x), exact).max() < 3 * torch.finfo(torch.float16).eps

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from halfwise._backends.storage import extent
+from halfwise._backends.strides import extent
 from tests.guarded import guarded
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

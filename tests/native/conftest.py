@@ -26,7 +26,9 @@ def pose_as(monkeypatch):
         monkeypatch.setattr(native, "cpu_features", lambda: frozenset(cpu.features))
         monkeypatch.setattr(native, "supports", cpu.accepted.__contains__)
         monkeypatch.setattr(
-            convolution, "choice", lambda x, *rest: (x.dtype in cpu.accepted, choice(x, *rest)[1])
+            convolution,
+            "choice",
+            lambda x, *rest: choice(x, *rest)._replace(on_onednn=x.dtype in cpu.accepted),
         )
         _forget_routes()
 

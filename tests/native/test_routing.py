@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import halfwise as hw
+from halfwise._accelerate import lstm
 from halfwise._backends import mlp
 from halfwise._backends.cpu.attention import route as attention
 from halfwise._backends.cpu.convolution import launch
@@ -133,3 +134,22 @@ def test_a_split_backward_can_be_differentiated(pose_as):
     exact = second_derivatives(*(tensor.double() for tensor in tensors))
     for result, value in zip(hw.enable()(second_derivatives)(*tensors), exact, strict=True):
         assert torch.equal(result.double(), value)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "working", "ours"),
+    [
+        ("Zen 4", BF16, []),
+        ("Granite Rapids", FP16, ["training"]),
+        ("Lunar Lake", BF16, ["inference", "training"]),
+        ("Graviton 3", BF16, ["inference", "training"]),
+    ],
+)
+def test_an_lstm_is_fused_unless_onednn_is_tuned_for_the_pass(cpu, working, ours, pose_as, monkeypatch):
+    pose_as(cpu)
+    fused = calls_to(monkeypatch, lstm, "_layers")
+    for name in ("inference", "training"):
+        fused.clear()
+        with hw.enable(), torch.set_grad_enabled(name == "training"):
+            torch.nn.LSTM(4, 4).to(working)(torch.ones(3, 2, 4, dtype=working))
+        assert bool(fused) == (name in ours)

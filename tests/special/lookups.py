@@ -18,9 +18,9 @@ def random_slopes():
 
 
 def check(backend, x, grad, table, slopes):
-    assert_same_bits(backend.values(table, x), entries(table, x))
+    assert_same_bits(backend.values(table, x, torch.empty_like(x)), entries(table, x))
     expected = round_once(grad.double() * entries(slopes, x), x.dtype)
-    assert_same_bits(backend.scaled_derivatives(slopes, grad, x), expected)
+    assert_same_bits(backend.scaled_derivatives(slopes, grad, x, torch.empty_like(x)), expected)
 
 
 def check_ties(backend, dtype):
@@ -30,4 +30,5 @@ def check_ties(backend, dtype):
     for nudge, expected in ((1 - 2.0**-50, below), (1 + 2.0**-50, above)):
         slopes = torch.zeros(1 << 16, dtype=torch.float64)
         slopes[: len(ties)] = ties * nudge
-        assert_same_bits(backend.scaled_derivatives(slopes, -torch.ones_like(below), below), -expected)
+        products = backend.scaled_derivatives(slopes, -torch.ones_like(below), below, torch.empty_like(below))
+        assert_same_bits(products, -expected)

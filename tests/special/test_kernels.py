@@ -34,12 +34,10 @@ def test_products_beside_a_tie_are_rounded_once(backend, isa, dtype):
     check_ties(backend, dtype)
 
 
-def test_the_reference_back_end_agrees_in_values_and_strides(dtype):
+def test_the_reference_back_end_agrees(dtype):
     x, grad = every_value(dtype).view(256, 256).mT, random_bits(1 << 16, dtype).view(256, 256)
     table, slopes = random_bits(1 << 16, dtype), random_slopes()
     check(reference, x, grad, table, slopes)
-    assert reference.values(table, x).stride() == lookup.values(table, x).stride()
-    assert reference.scaled_derivatives(slopes, grad, x).stride() == x.stride()
 
 
 def test_tables_follow_the_device(dtype):

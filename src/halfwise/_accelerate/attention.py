@@ -4,16 +4,20 @@ With dropout, PyTorch leaves its flash kernel for float32 operators that keep 12
 the whole call is taken over. It keeps one byte, drawn as PyTorch draws it, so a seed drops the same scores.
 """
 
+import functools
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from .._backends.cpu import attention
 from .._backends.cpu.attention import Attention, launch
-from .._backends.storage import check_storages
+from .._backends.storage import check_storages, unexpanded
 from .._formats import HALF_DTYPES
 from .._internals.attention import BACKWARD, FORWARD
+from .._internals.interception import hidden_from_modes
+from .._internals.profiler import profiled_as_products
 from . import fused
 from .overrides import take_over, take_over_derivative
 
@@ -21,7 +25,7 @@ from .overrides import take_over, take_over_derivative
 class _DroppedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Attention, *inputs: torch.Tensor) -> torch.Tensor:
-        out, logsumexp = launch.forward(call, call.query.new_empty(call.query.shape, dtype=torch.float32))
+        out, logsumexp = _forward(call)
         fused.save_for_backward(ctx, *inputs, call.mask, call.kept, out, logsumexp)
         ctx.settings = call.causal, call.scale, call.kept_scale
         return out.to(call.query.dtype)
@@ -35,12 +39,30 @@ class _DroppedAttention(torch.autograd.Function):
             call = attention.checked(query, key, value, mask, causal, scale)
         if call is None:
             unfused = Attention(query, key, value, mask, causal, scale, kept, kept_scale)
-            return None, *fused.gradients_of(lambda *qkv: [_unfused(unfused, *qkv)], unfused[:3], [grad])
+            formula = functools.partial(_unfused, unfused)
+            return None, *fused.gradients_of(ctx, formula, saved[:3], ctx.needs_input_grad[1:], [grad])
         call = call._replace(kept=kept.contiguous(), kept_scale=kept_scale)
-        return None, *launch.backward(call, grad, out, logsumexp.contiguous())
+        # PyTorch multiplies by the transposed keys, whose gradient stays so unless it is summed over groups.
+        order = (0, 1, 3, 2) if key.shape[1] == query.shape[1] else (0, 1, 2, 3)
+        grad_key = torch.empty_permuted(key.shape, order, dtype=key.dtype, device="cpu")
+        results = query.new_empty(query.shape), grad_key, value.new_empty(value.shape)
+        with _profiled(call, products=4):
+            return None, *launch.backward(call, grad, out, logsumexp.contiguous(), results)
 
 
-def _unfused(call: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def _forward(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+    with _profiled(call, products=2):
+        return launch.forward(call, call.query.new_empty(call.query.shape, dtype=torch.float32))
+
+
+def _profiled(call: Attention, products: int) -> AbstractContextManager[object]:
+    batch, heads, queries, width = call.query.shape
+    return profiled_as_products(products * batch * heads, queries, width, call.key.shape[2])
+
+
+def _unfused(
+    call: Attention, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> list[torch.Tensor]:
     key, value = (x.float().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     with torch.autocast("cpu", enabled=False):
         scores = query.float() @ key.mT * call.scale + (0 if call.mask is None else call.mask)
@@ -49,7 +71,7 @@ def _unfused(call: Attention, query: torch.Tensor, key: torch.Tensor, value: tor
         blind = scores.isneginf().all(-1, keepdim=True)
         weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
         factors = 1 if call.kept is None else call.kept * call.kept_scale
-        return (weights * factors @ value).to(query.dtype)
+        return [(weights * factors @ value).to(query.dtype)]
 
 
 def _with_dropout(
@@ -67,18 +89,24 @@ def _with_dropout(
         return None
     if not fused.can_fuse(query, key, value, attn_mask) or not torch.backends.cuda.math_sdp_enabled():
         return None
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        check_storages(attn_mask)
-        attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -math.inf)
-    call = attention.checked(query, key, value, attn_mask, is_causal, scale)
-    if call is None or (attn_mask is not None and attn_mask.requires_grad):
+    if attn_mask is not None and attn_mask.requires_grad:
         return None
-    if key.shape[1] != query.shape[1] and not enable_gqa:
-        return None
-    kept = query.new_empty(*query.shape[:3], key.shape[2], dtype=torch.uint8).bernoulli_(1 - dropout_p)
-    return _DroppedAttention.apply(
-        call._replace(kept=kept, kept_scale=1 / (1 - dropout_p)), query, key, value
-    )
+    with hidden_from_modes():
+        if attn_mask is not None and attn_mask.dtype is torch.bool:
+            check_storages(attn_mask)
+            attn_mask = query.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -math.inf)
+        call = attention.checked(query, key, value, attn_mask, is_causal, scale)
+        if call is None or (key.shape[1] != query.shape[1] and not enable_gqa):
+            return None
+        kept = query.new_empty(*query.shape[:3], key.shape[2], dtype=torch.uint8).bernoulli_(1 - dropout_p)
+        call = call._replace(kept=kept, kept_scale=1 / (1 - dropout_p))
+        if not fused.needs_backward(query, key, value):
+            return _forward(call)[0].to(query.dtype)
+        # PyTorch saves float32 copies, and no mask.
+        query, key, value = (x.clone(memory_format=torch.contiguous_format) for x in (query, key, value))
+        mask = None if call.mask is None else unexpanded(call.mask).clone().expand_as(call.mask)
+        call = call._replace(query=query, key=key, value=value, mask=mask)
+        return _DroppedAttention.apply(call, query, key, value)
 
 
 take_over(FORWARD, attention.forward)

@@ -71,7 +71,7 @@ def _values(definition: Definition | None, x: Tensor) -> Tensor | None:
 def _gradient(definition: Definition | None, grad: Tensor, x: Tensor) -> Tensor | None:
     if x.dtype not in HALF_DTYPES or x.numel() < MIN_ELEMENTS or definition is None:
         return None
-    # PyTorch's result is laid out like the gradient, and a lookup's like the input.
+    # With other strides, a lookup would first have to copy one of them.
     if (grad.dtype, grad.shape, grad.stride()) != (x.dtype, x.shape, x.stride()):
         return None
     return tabulated.scaled_derivatives(grad, x, definition.name, 1)

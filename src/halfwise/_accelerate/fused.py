@@ -1,24 +1,40 @@
-"""What the fused layers share. Each stands for many of PyTorch's operators, and only in plain eager code."""
+"""What the fused layers share. Each stands for many of PyTorch's operators, and only in plain eager code.
+
+A layer saves no tensor of the caller's that those operators would not have saved. The caller may write to
+such a tensor before backward, or have made it under `inference_mode`.
+"""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from .._backends.storage import check_storages
-from .._internals import autograd, interception
+from .._internals import autograd, checkpoint, interception
 from .._internals.tensors import is_plain_cpu
+from .recomputation import as_in_forward
 
 
 def can_fuse(*tensors: torch.Tensor | None) -> bool:
-    if autograd.is_transformed() or interception.is_watched():
+    """A recomputation may get True under a dispatch mode, so a layer runs `hidden_from_modes`."""
+    return _are_plain(tensors) and as_in_forward(can_fuse, not interception.is_watched())
+
+
+def _are_plain(tensors: Sequence[torch.Tensor | None]) -> bool:
+    if autograd.is_transformed():
         return False
-    return all(x is None or (is_plain_cpu(x) and not autograd.has_tangent(x)) for x in tensors)
+    with interception.hidden_from_modes():
+        return all(x is None or (is_plain_cpu(x) and not autograd.has_tangent(x)) for x in tensors)
+
+
+def needs_backward(*tensors: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and autograd.any_requires_grad(*tensors)
 
 
 def save_for_backward(ctx: Any, *tensors: torch.Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
-    ctx.saved_as = _kinds(tensors)
+    ctx.saved_as, ctx.is_checkpointed = _kinds(tensors), checkpoint.current_place() is not None
 
 
 def _kinds(tensors: Sequence[torch.Tensor | None]) -> list[object]:
@@ -26,21 +42,32 @@ def _kinds(tensors: Sequence[torch.Tensor | None]) -> list[object]:
 
 
 def can_fuse_backward(ctx: Any, saved: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> bool:
-    """Not for a pass that is itself recorded or batched, nor if a hook gave back other kinds of tensor."""
-    if torch.is_grad_enabled() or not can_fuse(*saved, *grads) or _kinds(saved) != ctx.saved_as:
+    """Not for a pass that is recorded, batched or watched, nor if a hook gave back other kinds of tensor."""
+    if torch.is_grad_enabled() or interception.is_watched() or not _are_plain((*saved, *grads)):
+        return False
+    if _kinds(saved) != ctx.saved_as:
         return False
     check_storages(*saved, *grads)
     return True
 
 
 def gradients_of(
+    ctx: Any,
     formula: Callable[..., Sequence[torch.Tensor]],
     inputs: Sequence[torch.Tensor],
+    needed: Sequence[bool],
     grads: Sequence[torch.Tensor],
 ) -> list[torch.Tensor | None]:
-    """By running `formula`, the layer in PyTorch's operators, under autograd."""
+    """The `needed` gradients, by running `formula`, the layer in PyTorch's operators, under autograd."""
     recorded = torch.is_grad_enabled()
-    with torch.enable_grad():
+    # A mode that counts work sees this run only in place of a recomputation, which was hidden from it.
+    with torch.enable_grad(), nullcontext() if ctx.is_checkpointed else interception.hidden_from_modes():
         # Views, so that a tensor which is given twice gets a gradient for each use.
-        views = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        return list(torch.autograd.grad(formula(*views), views, grads, create_graph=recorded))
+        views = [
+            x.view_as(x) if x.requires_grad else x.detach().requires_grad_(is_needed)
+            for x, is_needed in zip(inputs, needed, strict=True)
+        ]
+        outputs = formula(*views)
+    wanted = [view for view, is_needed in zip(views, needed, strict=True) if is_needed]
+    results = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=recorded))
+    return [next(results) if is_needed else None for is_needed in needed]

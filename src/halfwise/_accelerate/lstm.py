@@ -8,17 +8,21 @@ import functools
 import itertools
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from .._backends import products
 from .._backends.cpu import lstm
-from .._backends.cpu.gemm import is_native
+from .._backends.cpu.native import Work, is_tuned
 from .._backends.storage import check_storages
 from .._formats import HALF_DTYPES
 from .._internals import autograd, onednn
+from .._internals.interception import hidden_from_modes
 from .._internals.operators import OpOverload
+from .._internals.profiler import profiled_as_products
 from .._internals.tensors import is_plain_cpu
 from ..amp._operators import cast_argument
 from . import fused
@@ -39,65 +43,95 @@ class _Network(NamedTuple):
     bidirectional: bool
 
 
-class _Direction(torch.autograd.Function):
+class _Recurrence(torch.autograd.Function):
+    """One direction of one layer, from the inputs' share of the gates, to which it adds the rest in place.
+
+    That share comes from PyTorch's `linear`, which saves what it saves in a stock LSTM, and not its result.
+    """
+
     @staticmethod
-    def forward(ctx: Any, sizes: list[int], reverse: bool, keep: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, hidden, cell, *parameters = inputs
-        output, hidden, cell, kept = lstm.forward(x, hidden, cell, parameters, sizes, reverse, keep)
-        fused.save_for_backward(ctx, *(kept or ()), *inputs)
-        ctx.own_gates = kept and weakref.ref(kept.gates.untyped_storage())
-        ctx.steps = sizes, reverse
+    def forward(ctx: Any, steps: lstm.Steps, by_rows: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
+        with _profiled(inputs[0]):
+            output, hidden, cell, kept = lstm.forward(steps, *inputs, keep=True)
+        fused.save_for_backward(ctx, *kept, *inputs)
+        ctx.steps, ctx.by_rows, ctx.own_gates = steps, by_rows, weakref.ref(inputs[0].untyped_storage())
         return output, hidden, cell
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        kept, inputs = lstm.Kept(*saved[:3]), saved[3:]
-        sizes, reverse = ctx.steps
+        saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        hidden_before, cell_before, *inputs = saved
+        gates, _, _, weight, bias = inputs
         with torch.autocast("cpu", enabled=False):
             if not fused.can_fuse_backward(ctx, saved, grads):
-                formula = functools.partial(_unfused, sizes, reverse)
-                return None, None, None, *fused.gradients_of(formula, inputs, grads)
-            x, _, _, *parameters = inputs
+                formula = functools.partial(_unfused, ctx.steps, hidden_before)
+                return None, None, *fused.gradients_of(ctx, formula, inputs, needed, grads)
             # Memory that a hook gave back may be read-only, or in use.
-            last_use = not autograd.keeps_graph() and kept.gates.untyped_storage() is ctx.own_gates()
-            gates, hidden, cell = lstm.backward(grads, kept, parameters, sizes, reverse, last_use)
-            # By the place of each among the inputs.
-            results = {1: hidden, 2: cell}
-            factors = {0: (gates, parameters[0]), 3: (gates.t(), x), 4: (gates.t(), kept.hidden_before)}
-            results |= {i: products.matmul(*pair) for i, pair in factors.items() if needed[i]}
-            if any(needed[5:]):
-                results[5] = results[6] = gates.sum(0)
-        return None, None, None, *(results.get(i) for i in range(len(inputs)))
+            last_use = not autograd.keeps_graph() and gates.untyped_storage() is ctx.own_gates()
+            with _profiled(gates, products=1 + needed[3]):
+                gates, *state = lstm.backward(ctx.steps, grads, cell_before, last_use, gates, weight, bias)
+                rows, grad_weight = gates.flatten(0, -2), None
+                if needed[3] and ctx.by_rows:
+                    grad_weight = products.matmul(rows.t(), hidden_before)
+                elif needed[3]:
+                    grad_weight = products.matmul(hidden_before.t(), rows).t_()
+            return None, None, gates, *state, grad_weight, rows.sum(0) if needed[4] else None
 
 
-def _unfused(sizes: list[int], reverse: bool, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    x, hidden, cell, *parameters = (each.float() for each in inputs)
-    outputs, order = [], -1 if reverse else 1
-    for rows in x.split(sizes)[::order]:
+def _profiled(gates: Tensor, products: int = 1) -> AbstractContextManager[object]:
+    columns = gates.shape[-1]
+    return profiled_as_products(products, gates.numel() // columns, columns // 4, columns)
+
+
+def _unfused(steps: lstm.Steps, hidden_before: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    gates, hidden, cell, weight, bias = (each.float() for each in inputs)
+    with hidden_from_modes():  # undoing forward's addition is no part of an LSTM's work
+        inputs_share = gates.flatten(0, -2) - hidden_before.float() @ weight.detach().t()
+    outputs, order = [], -1 if steps.reverse else 1
+    for rows in inputs_share.split(steps.sizes)[::order]:
         count = len(rows)
-        new_hidden, new_cell = torch.lstm_cell(rows, (hidden[:count], cell[:count]), *parameters)
-        hidden, cell = torch.cat([new_hidden, hidden[count:]]), torch.cat([new_cell, cell[count:]])
-        outputs.append(new_hidden)
-    dtype = inputs[0].dtype
-    return torch.cat(outputs[::order]).to(dtype), hidden.to(dtype), cell.to(dtype)
+        admit, keep, candidate, emit = (rows + F.linear(hidden[:count], weight, bias)).chunk(4, 1)
+        new_cell = keep.sigmoid() * cell[:count] + admit.sigmoid() * candidate.tanh()
+        outputs.append(emit.sigmoid() * new_cell.tanh())
+        hidden, cell = torch.cat([outputs[-1], hidden[count:]]), torch.cat([new_cell, cell[count:]])
+    output, dtype = torch.cat(outputs[::order]).view(*gates.shape[:-1], -1), inputs[0].dtype
+    return output.to(dtype), hidden.to(dtype), cell.to(dtype)
+
+
+def _recur(
+    steps: lstm.Steps, gates: Tensor, state: Sequence[Tensor], weight: Tensor, biases: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    hidden, cell = state
+    check_storages(gates, hidden, cell)  # a dispatch mode may have made them
+    bias = biases[0].float() + biases[1] if biases else gates.new_zeros(len(weight), dtype=torch.float32)
+    if not fused.needs_backward(gates, hidden, cell, weight, bias):
+        with _profiled(gates):
+            return lstm.forward(steps, gates, hidden, cell, weight, bias, keep=False)[:3]
+    # As for `linear`, the gradient of a weight that is not contiguous is laid out by columns.
+    by_rows = weight.stride() == (weight.shape[1], 1) or weight.shape[1] == 1 < len(steps.sizes)
+    # PyTorch saves a state only for some gradients, and this weight only for a hidden state's.
+    if len(steps.sizes) == 1 and not hidden.requires_grad:
+        weight = weight.clone()
+    return _Recurrence.apply(steps, by_rows, gates, hidden.clone(), cell.clone(), weight, bias)
 
 
 def _layers(x: Tensor, sizes: list[int], network: _Network) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` is packed, or has time first. The output is too."""
     count, directions = 4 if network.has_biases else 2, 1 + network.bidirectional
-    last = []
+    states, last = list(zip(*(each.unbind() for each in network.state), strict=True)), []
     for layer in range(network.layers):
         if layer and network.dropout and network.train:
             x = torch.dropout(x, network.dropout, True)
         outputs = []
         for i in range(layer * directions, (layer + 1) * directions):
-            state = (each[i] for each in network.state)
-            inputs = (x, *state, *network.parameters[i * count : (i + 1) * count])
-            keep = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-            output, *final = _Direction.apply(sizes, i % directions == 1, keep, *inputs)
+            input_weight, weight, *biases = network.parameters[i * count : (i + 1) * count]
+            steps, gates = lstm.Steps(sizes, i % directions == 1), F.linear(x, input_weight).contiguous()
+            with hidden_from_modes():
+                output, *final = _recur(steps, gates, states[i], weight, biases)
+            del gates  # or it would still be held while the next are made
             outputs.append(output)
             last.append(final)
-        x = torch.cat(outputs, 1) if network.bidirectional else outputs[0]
+        x = torch.cat(outputs, -1) if network.bidirectional else outputs[0]
     return x, torch.stack([hidden for hidden, _ in last]), torch.stack([cell for _, cell in last])
 
 
@@ -124,15 +158,13 @@ def _suits(x: Tensor, batch: int, network: _Network) -> bool:
 
 def _padded(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor] | None:
     network, batch_first = _Network(*arguments[:-1]), arguments[-1]
-    # With native bfloat16, oneDNN has a fused kernel of its own.
-    if x.dim() != 3 or (x.dtype is torch.bfloat16 and is_native(x.dtype)):
+    work = Work.LSTM_TRAINING if torch.is_grad_enabled() else Work.LSTM_INFERENCE
+    if x.dim() != 3 or x.dtype not in HALF_DTYPES or is_tuned(work, x.dtype):
         return None
     steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
     if not _suits(x, batch, network):
         return None
-    rows = (x.transpose(0, 1) if batch_first else x).flatten(0, 1)
-    output, hidden, cell = _layers(rows, [batch] * steps, network)
-    output = output.view(steps, batch, -1)
+    output, hidden, cell = _layers(x.transpose(0, 1) if batch_first else x, [batch] * steps, network)
     return output.transpose(0, 1) if batch_first else output, hidden, cell
 
 

@@ -6,21 +6,20 @@ from typing import Any
 
 import torch
 
-from .._backends.storage import check_storages, may_overlap_itself
+from .._backends.storage import check_storages
 from .._internals import operators
 from .._internals.operators import OpOverload
 from .overrides import Server, take_over
 
 
 def into(serve: Server, names: Sequence[str], *arguments: Any, **keywords: Any) -> Any:
-    """An `out` that needs a warning or an error is left to PyTorch."""
+    """An `out` of the wrong dtype or shape is left to PyTorch, for its error or warning."""
     outs = [keywords.pop(name) for name in names]
     if (served := serve(*arguments, **keywords)) is None:
         return None
     pairs = list(zip(outs, served if isinstance(served, tuple) else (served,), strict=True))
     for out, result in pairs:
-        fits = out.shape == result.shape and not may_overlap_itself(out.shape, out.stride())
-        if out.dtype is not result.dtype or (out.numel() and not fits):
+        if out.dtype is not result.dtype or (out.numel() and out.shape != result.shape):
             return None
     check_storages(*outs)
     for out, result in pairs:

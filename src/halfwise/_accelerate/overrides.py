@@ -21,6 +21,7 @@ from .._internals import dispatch
 from .._internals.operators import OpOverload
 from .._internals.subclasses import are_plain, call_plainly
 from .._process.lifetime import after_exit_handlers
+from .recomputation import as_in_forward
 
 # Takes the operator's arguments: dense CPU tensors of no subclass. Returns the result, or None to decline.
 Server = Callable[..., Any]
@@ -72,7 +73,7 @@ class _Override:
         self.hand_back = self.redispatch if detour is None else functools.partial(self._take, detour)
 
     def _kernel(self, keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if active and keys.raw_repr() == self.keys:
+        if keys.raw_repr() == self.keys and as_in_forward(self, active):
             if not keywords and are_plain(map(type, arguments)):
                 result = self.seat.serve(*arguments)
             elif _stays_float32(arguments[0]):
@@ -110,7 +111,8 @@ def take_over_derivative(op: OpOverload, serve: Server) -> None:
         redispatch, seat = dispatch.redispatcher(op), Seat(op, serve)
 
         def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-            if active and (result := call_plainly(seat.serve, arguments, keywords)) is not None:
+            is_on = as_in_forward(seat, active)
+            if is_on and (result := call_plainly(seat.serve, arguments, keywords)) is not None:
                 return result
             return redispatch(dispatch.to_stock_autograd(keys), *arguments, **keywords)
 

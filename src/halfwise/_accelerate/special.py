@@ -6,9 +6,10 @@ import torch
 
 from .. import special
 from .._backends import tabulated
+from .._backends.storage import overlap_in_part
 from .._formats import HALF_DTYPES
 from .._internals import autograd
-from .._internals.tensors import has_own_dispatch, is_ordinary
+from .._internals.tensors import has_own_dispatch, is_in_memory, is_ordinary
 from .._ops.tabulate import tabulate_op, write_out
 from .overrides import take_over, take_over_derivative
 
@@ -25,7 +26,7 @@ def _knows_our_operators(x: torch.Tensor) -> bool:
 
 
 def _looked_up(name: str, x: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor | None:
-    if x.dtype not in HALF_DTYPES:
+    if x.dtype not in HALF_DTYPES or (out is not None and overlap_in_part(out, x)):
         return None
     result = tabulated.values(x, name)
     return result if out is None else write_out(result, out)
@@ -44,6 +45,8 @@ def _recorded_out(name: str, x: torch.Tensor, *, out: torch.Tensor) -> torch.Ten
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or out.requires_grad)
     if needs_gradient or autograd.inside_forward_ad():
         return None  # for PyTorch to refuse
+    if is_in_memory(x) and is_in_memory(out):
+        return None  # nothing traces these, and the call is served below autograd
     result = _recorded(name, x) if _knows_our_operators(out) else None
     return None if result is None else write_out(result, out)
 

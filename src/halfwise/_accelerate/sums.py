@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._backends.cpu.sums import embedding, indexing, layer_norm, losses, sparse
-from .._backends.storage import check_storages
+from .._backends.storage import check_storages, overlap_in_part
 from .._formats import HALF_DTYPES
 from .._internals import dispatch
 from .._internals import sums as private
@@ -49,6 +49,12 @@ def _addbmm(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: An
         return None  # for PyTorch to raise, in addbmm's words
 
 
+def _addbmm_into(addend: torch.Tensor, *factors: torch.Tensor, out: torch.Tensor, **scales: Any) -> Any:
+    return (
+        None if overlap_in_part(out, addend) else into(_addbmm, ["out"], addend, *factors, out=out, **scales)
+    )
+
+
 def _addbmm_in_place(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> Any:
     return into(_addbmm, ["out"], addend, a, b, out=addend, **scales) if addend.numel() else None
 
@@ -65,7 +71,8 @@ for _name, _serve in (("index_add", indexing.index_add), ("index_reduce", indexi
     take_over(getattr(aten, f"{_name}_").default, functools.partial(_in_place, _serve))
 for _loss in (aten.nll_loss_forward, aten.nll_loss2d_forward):
     take_over_with_out(_loss.default, _loss.output, functools.partial(losses.nll_loss, _loss.default))
-take_over_with_out(aten.addbmm.default, aten.addbmm.out, _addbmm)
+take_over(aten.addbmm.default, _addbmm)
+take_over(aten.addbmm.out, _addbmm_into)
 take_over(aten.addbmm_.default, _addbmm_in_place)
 take_over(private.COALESCE, sparse.coalesce, dispatch.SPARSE_CPU_KEYS)
 take_over(private.TO_DENSE, sparse.to_dense, dispatch.SPARSE_CPU_KEYS)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from .._backends.storage import check_storages
+from .._backends.storage import check_storages, overlap_in_part
 from .._formats import HALF_DTYPES, round_once
 from .._internals import autograd, dispatch
 from .._internals.operators import OpOverload
 from .._ops.tabulate import write_out
 from . import overrides
+from .recomputation import as_in_forward
 
 SERVED = (
     "zeta",
@@ -60,13 +61,15 @@ def _serve(functional: OpOverload, first: Any, second: Any, **out: Any) -> torch
     for operand in (first, second):
         if isinstance(operand, torch.Tensor):
             check_storages(operand)
+            if out and overlap_in_part(out["out"], operand):
+                return None  # for PyTorch to refuse
     result = round_once(functional(_widened(first), _widened(second)), dtype)
     return write_out(result, **out) if out else result
 
 
 def _kernel(op: OpOverload, seat: overrides.Seat, keys: Any, first: Any, second: Any, **out: Any) -> Any:
     """The overloads that take a number call these two, `default` and `out`."""
-    served = overrides.active and keys.raw_repr() == dispatch.DENSE_CPU_KEYS
+    served = keys.raw_repr() == dispatch.DENSE_CPU_KEYS and as_in_forward(seat, overrides.active)
     if served and (result := seat.serve(first, second, **out)) is not None:
         return result
     redispatch = dispatch.redispatcher(op)
@@ -77,7 +80,7 @@ def _zeta_above_autograd(op: OpOverload, keys: Any, x: Any, q: Any) -> torch.Ten
     """PyTorch's derivative by q is −x ζ(x + 1, q). In half, x + 1 alone would lose it several digits."""
     transformed = autograd.is_transformed()
     recorded = transformed or (isinstance(q, torch.Tensor) and q.requires_grad)
-    if overrides.active and recorded and (dtype := _half_result_type(x, q)):
+    if recorded and as_in_forward(op, overrides.active) and (dtype := _half_result_type(x, q)):
         exact = torch.special.zeta(_widened(x), _widened(q))
         # Moved onto the rounded value by a constant, so that the cast is exact and autograd passes through.
         correction = round_once(exact.detach(), dtype).double() - exact.detach()

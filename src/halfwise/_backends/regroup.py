@@ -42,7 +42,7 @@ def _by_kernel(
 def host_copy(table: torch.Tensor) -> torch.Tensor:
     """A dense tensor on the CPU. Reading it waits for its device, so the copy serves until it changes."""
     version = times_changed(table)
-    state = (version, table.data_ptr(), table.dtype, table.shape, table.stride())
+    state = (version, address(table), table.dtype, table.shape, table.stride())
     known = _host_copies.get(table)
     if known is None or known[0] != state or version is None:
         with torch.inference_mode(False):  # autograd may have to save it

@@ -1,32 +1,30 @@
 """What must be true of a tensor before a kernel gets its address."""
 
-from collections.abc import Sequence
-
 import torch
 
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a tensor's first to its last, both included."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+from .._internals.tensors import storage_address
+from .strides import extent, is_dense
 
 
-def address(tensor: torch.Tensor, extent_bytes: int) -> int:
-    """The address of a dense tensor, whose storage must still hold its `extent_bytes`.
+def address(tensor: torch.Tensor, extent_bytes: int = 0) -> int:
+    """The address at which to read a dense tensor, whose storage must still hold its `extent_bytes`.
 
     A storage can be shrunk or freed under its tensors, as FSDP does to parameters.
     """
-    first = tensor.data_ptr()
-    storage = tensor.untyped_storage()
-    start = storage.data_ptr()
-    if extent_bytes and (not start or first + extent_bytes > start + storage.nbytes()):
+    start = storage_address(tensor)
+    offset: int = tensor.storage_offset() * tensor.itemsize  # type: ignore[assignment]
+    if extent_bytes and offset + extent_bytes > (held := start and tensor.untyped_storage().nbytes()):
         raise RuntimeError(
             f"halfwise: a tensor of shape {list(tensor.shape)} needs {extent_bytes} bytes from offset "
-            f"{tensor.storage_offset()}, but its storage holds {storage.nbytes() if start else 0}. "
-            "Was the storage freed or resized?"
+            f"{tensor.storage_offset()}, but its storage holds {held}. Was the storage freed or resized?"
         )
-    return first
+    return start + offset
+
+
+def address_to_write(tensor: torch.Tensor, extent_bytes: int) -> int:
+    """As `address`. A copy-on-write storage moves here, so take this before any address to read."""
+    address(tensor, extent_bytes)
+    return tensor.data_ptr()
 
 
 def check_storages(*tensors: torch.Tensor | None) -> None:
@@ -37,19 +35,23 @@ def check_storages(*tensors: torch.Tensor | None) -> None:
             address(tensor, tensor.element_size() * elements)
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * size)
-    return tuple(strides[: len(shape)][::-1])
+def overlap_in_part(out: torch.Tensor, x: torch.Tensor) -> bool:
+    """Whether PyTorch's elementwise operators refuse to write `out` while they read `x`.
+
+    They judge only tensors without gaps, and allow two that lie on each other exactly.
+    """
+    if out.untyped_storage() is not x.untyped_storage():
+        return False
+    spans = []
+    for tensor in (out, x):
+        if not is_dense(tensor.shape, tensor.stride()) or not tensor.numel():
+            return False
+        spans.append((address(tensor), address(tensor) + tensor.nbytes))
+    if spans[0] == spans[1]:
+        return out.stride() != x.stride()
+    return spans[0][0] < spans[1][1] and spans[1][0] < spans[0][1]
 
 
-def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """False only if every element has an address of its own."""
-    reach = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1:
-            if stride < reach:
-                return True
-            reach += (size - 1) * stride
-    return False
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with one element of each dimension that only repeats it."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _CPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU
 
+# A block whose operators no dispatch mode sees.
+hidden_from_modes: Any = torch._C._DisableTorchDispatch
+
 
 class DispatchMode(TorchDispatchMode):
     @classmethod

@@ -1,9 +1,11 @@
 """What kind of tensor something is, and the counter by which autograd notices a write to it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -19,6 +21,11 @@ _PLAIN_CPU_BITS: int = key_set(*_ON_CPU).raw_repr()
 _IN_MEMORY_BITS: int = key_set(
     *_ON_CPU, "CUDA", "AutogradCUDA", "AutocastCUDA", "Negative", "Conjugate"
 ).raw_repr()
+
+# Where a tensor's storage starts. `data_ptr()` announces a write, at which a copy-on-write tensor is copied.
+storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+# Channels-last or contiguous: what PyTorch's image operators take a tensor for.
+suggested_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
 
 
 def is_ordinary(tensor: object) -> bool:

@@ -133,7 +133,7 @@ def _fake(x: torch.Tensor, name: str) -> torch.Tensor:
 
 def _fake_backward(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -> torch.Tensor:
     tabulated.check_gradient(grad, x, name, order)
-    return _fake(x, name)
+    return torch.empty_like(grad * _fake(x, name), dtype=x.dtype)
 
 
 def _vmap(info: Any, dims: Sequence[int | None], x: torch.Tensor, name: str) -> tuple[torch.Tensor, Any]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..._sizes import ceil_div
+from ..storage import address
 from . import isa as isas
 from .activations import times_slope
 from .isa import Isa
@@ -82,7 +83,7 @@ def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str)
     task_rows = ceil_div(bands, torch.get_num_threads()) * band_rows
     tasks = ceil_div(rows, task_rows)
     out, sums = grad.new_empty(grad.shape), grad.new_empty(bands, columns, dtype=torch.float32)
-    addresses = (tensor.data_ptr() for tensor in (grad, kept, out, sums))
+    addresses = map(address, (grad, kept, out, sums))
     slope_and_sum(isas.current(), grad.dtype, activation).launch(
         Schedule(tasks, workers=tasks), (*addresses, rows, columns, band_rows, task_rows)
     )

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ..._sizes import ceil_div
+from ..storage import address
+from ..strides import lie_alike
 from . import isa as isas
 from .isa import Isa
 from .jit import (
@@ -103,37 +105,37 @@ def _rounded_to_odd(doubles: Value) -> Value:
     return (sticky & ~_DROPPED_BITS).reinterpret(F64).to(F32)
 
 
-def values(table: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """`table[x]`. The table has a 16-bit entry for each pattern."""
-    out = _output_for(x)
+def values(table: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """`table[x]`, into a new, dense `out`. The table has a 16-bit entry for each pattern."""
+    _prepare(out)
     x = _laid_out_like(out, x, spare=out)
     compiled = look_up_values(isas.current())
-    call = _Call(table.data_ptr(), x.data_ptr(), 0, out.data_ptr(), out.numel())
+    call = _Call(table.data_ptr(), address(x), 0, out.data_ptr(), out.numel())
     compiled.launch(_schedule(call), call)
     return out
 
 
-def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def scaled_derivatives(
+    table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor
+) -> torch.Tensor:
     """`grad * table[x]`, rounded once. The table is float64; `grad` has the dtype and shape of `x`."""
-    out = _output_for(x)
+    _prepare(out)
     grad = _laid_out_like(out, grad, spare=out)
     x = _laid_out_like(out, x, spare=None if grad is out else out)
     compiled = scale_by_derivatives(isas.current(), x.dtype)
-    call = _Call(table.data_ptr(), x.data_ptr(), grad.data_ptr(), out.data_ptr(), out.numel())
+    call = _Call(table.data_ptr(), address(x), address(grad), out.data_ptr(), out.numel())
     compiled.launch(_schedule(call), call)
     return out
 
 
-def _output_for(x: torch.Tensor) -> torch.Tensor:
-    out = torch.empty_like(x)
+def _prepare(out: torch.Tensor) -> None:
     if out.nbytes >= _ALWAYS_FRESH_BYTES:
         prefer_huge_pages(out.data_ptr(), out.nbytes)
-    return out
 
 
 def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor, spare: torch.Tensor | None) -> torch.Tensor:
     """`tensor`, or a copy of it in `spare`, whose elements lie in memory as those of the dense `out` do."""
-    if tensor.stride() == out.stride() or (tensor.is_contiguous() and out.is_contiguous()):
+    if tensor.stride() == out.stride() or lie_alike(out.shape, out.stride(), tensor.stride()):
         return tensor
     return (torch.empty_like(out) if spare is None else spare).copy_(tensor)
 

@@ -13,7 +13,7 @@ import torch
 
 from ..._internals import onednn
 from ..._sizes import ceil_div
-from .. import products
+from ..storage import address, address_to_write
 from . import isa as isas
 from .activations import activate, times_slope
 from .gemm import Form, plan_product
@@ -42,12 +42,14 @@ _TASK_CELLS = 2048
 _GATES = ("sigmoid", "sigmoid", "tanh", "sigmoid")
 
 
-class Kept(NamedTuple):
-    """For backward, a row for each row of the sequence."""
+class Steps(NamedTuple):
+    sizes: Sequence[int]
+    reverse: bool
 
-    gates: torch.Tensor  # before their activations, and without the hidden bias
-    hidden_before: torch.Tensor
-    cell_before: torch.Tensor
+    def in_order(self, backward: bool = False) -> list[tuple[int, int]]:
+        """The first row and the number of rows of each."""
+        steps = list(zip(itertools.accumulate(self.sizes, initial=0), self.sizes, strict=False))
+        return steps[::-1] if self.reverse != backward else steps
 
 
 class _Step(NamedTuple):
@@ -59,7 +61,7 @@ class _Step(NamedTuple):
     gates: int
     cell_before: int  # 0 where nothing is kept
     extra: int  # forward: the hidden state to keep; backward: the gates' gradient
-    bias: int
+    bias: int  # float32
 
 
 class _Size(NamedTuple):
@@ -78,15 +80,16 @@ class _Cells(NamedTuple):
 
 
 def _cells(job: Record, task: Value, dtype: torch.dtype, isa: Isa) -> Iterator[_Cells]:
-    def floats(start: Value, at: Value, present: Value | None) -> Value:
-        return load_floats(Pointer(start, I16) + at, dtype, isa, present)
-
+    sums, bias = Pointer(job.gates, I16), Pointer(job.bias, F32)
     for row in loop(task * job.task_rows, minimum((task + 1) * job.task_rows, job.rows)):
         for column, present in vectors(job.width, isa.lanes):
             columns = [job.width * gate + column for gate in range(4)]
             places = [row * job.width * 4 + each for each in columns]
             gates = [
-                activate(name, floats(job.gates, place, present) + floats(job.bias, each, present))
+                activate(
+                    name,
+                    load_floats(sums + place, dtype, isa, present) + (bias + each).load(isa.lanes, present),
+                )
                 for name, place, each in zip(_GATES, places, columns, strict=True)
             ]
             yield _Cells(row * job.width + column, present, places, gates)
@@ -129,58 +132,60 @@ def step_backward(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: t
 
 
 def forward(
-    x: torch.Tensor,
+    steps: Steps,
+    gates: torch.Tensor,
     hidden: torch.Tensor,
     cell: torch.Tensor,
-    parameters: Sequence[torch.Tensor],
-    sizes: Sequence[int],
-    reverse: bool,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    *,
     keep: bool,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Kept | None]:
-    """The output, the last hidden and cell states, and what backward needs. Everything has been checked."""
-    input_weight, hidden_weight, *biases = parameters
-    gates = products.linear(x, input_weight, *biases[:1]).contiguous()
-    hidden, cell, bias = _own(hidden, x.dtype), _own(cell, torch.float32), _hidden_bias(parameters)
-    shape = (len(x), hidden.shape[1])
-    output = x.new_empty(shape)
-    kept = Kept(gates, x.new_empty(shape), cell.new_empty(shape)) if keep else None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+    """The output, the last hidden and cell states, and with `keep` the two states before each row.
+
+    `gates` is new and contiguous, and holds the inputs' share of them. The hidden state's share is added to
+    it, but not the float32 `bias`. Everything has been checked.
+    """
+    hidden, cell = _own(hidden, gates.dtype), _own(cell, torch.float32)
+    output, gates = gates.new_empty(*gates.shape[:-1], hidden.shape[1]), gates.detach().flatten(0, -2)
+    kept = [state.new_empty(len(gates), state.shape[1]) for state in (hidden, cell) if keep]
     output_at, gates_at = _rows_of(output), _rows_of(gates)
-    before_at = (_rows_of(kept.cell_before), _rows_of(kept.hidden_before)) if kept else (lambda row: 0,) * 2
-    multiplier = functools.cache(
-        lambda rows: _multiplier(hidden, hidden_weight.t(), gates, rows, adding=True)
-    )
-    for first, rows in _steps(sizes, reverse):
+    hidden_before_at, cell_before_at = map(_rows_of, kept) if keep else (lambda row: 0,) * 2
+    multiplier = functools.cache(lambda rows: _multiplier(hidden, weight.t(), gates, rows, adding=True))
+    state, bias_at = (address(hidden), address(cell)), address(bias)
+    for first, rows in steps.in_order():
         multiplier(rows)(0, first)
-        state = (hidden.data_ptr(), cell.data_ptr(), output_at(first), gates_at(first))
-        _pass(step_forward, rows, hidden)(*state, before_at[0](first), before_at[1](first), bias.data_ptr())
-    return output, hidden, cell.to(x.dtype), kept
+        at = output_at(first), gates_at(first), cell_before_at(first), hidden_before_at(first)
+        _pass(step_forward, rows, hidden)(*state, *at, bias_at)
+    return output, hidden, cell.to(gates.dtype), kept
 
 
 def backward(
+    steps: Steps,
     grads: Sequence[torch.Tensor],
-    kept: Kept,
-    parameters: Sequence[torch.Tensor],
-    sizes: Sequence[int],
-    reverse: bool,
+    cell_before: torch.Tensor,
     last_use: bool,
+    gates: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """From the gradients of `forward`'s three results, those of the gates and of the first two states.
 
     At their `last_use`, the gates are overwritten by their gradient.
     """
-    dtype, bias = kept.gates.dtype, _hidden_bias(parameters)
+    dtype, bias = gates.dtype, bias.contiguous()
     grad_output, hidden, cell = grads[0].contiguous(), _own(grads[1], dtype), _own(grads[2], torch.float32)
     # A hook on saved tensors may give them back in another layout.
-    gates, cell_before = kept.gates.contiguous(), kept.cell_before.contiguous()
-    grad_gates = gates if last_use else torch.empty_like(gates)
+    gates, cell_before = gates.contiguous(), cell_before.contiguous()
+    grad_gates = gates.detach() if last_use else torch.empty_like(gates)
+    address_to_write(grad_gates, grad_gates.nbytes)
     torch.autograd.graph.increment_version(grad_gates)
     rows_at = [_rows_of(each) for each in (grad_output, gates, cell_before, grad_gates)]
-    multiplier = functools.cache(
-        lambda rows: _multiplier(grad_gates, parameters[1], hidden, rows, adding=False)
-    )
-    for first, rows in _steps(sizes, not reverse):
-        addresses = (hidden.data_ptr(), cell.data_ptr(), *[at(first) for at in rows_at], bias.data_ptr())
-        _pass(step_backward, rows, hidden)(*addresses)
+    grad_rows = grad_gates.flatten(0, -2)
+    multiplier = functools.cache(lambda rows: _multiplier(grad_rows, weight, hidden, rows, adding=False))
+    state, bias_at = (address(hidden), address(cell)), address(bias)
+    for first, rows in steps.in_order(backward=True):
+        _pass(step_backward, rows, hidden)(*state, *[at(first) for at in rows_at], bias_at)
         multiplier(rows)(first, 0)
     return grad_gates, hidden, cell.to(dtype)
 
@@ -189,17 +194,8 @@ def _own(state: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return state.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _hidden_bias(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-    return parameters[3].contiguous() if parameters[2:] else parameters[0].new_zeros(len(parameters[0]))
-
-
-def _steps(sizes: Sequence[int], reverse: bool) -> list[tuple[int, int]]:
-    """The first row and the number of rows of each."""
-    return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))[:: -1 if reverse else 1]
-
-
-def _rows_of(matrix: torch.Tensor) -> Callable[[int], int]:
-    start, row_bytes = matrix.data_ptr(), matrix.shape[1] * matrix.element_size()
+def _rows_of(rows: torch.Tensor) -> Callable[[int], int]:
+    start, row_bytes = address(rows), rows.shape[-1] * rows.itemsize
     return lambda row: start + row * row_bytes
 
 
@@ -212,7 +208,7 @@ def _multiplier(
     plan = plan_product(Form.MM, first, second, result if adding else None, result, *settings)
     if plan is None:
         return lambda i, j: out[j : j + rows].addmm_(a[i : i + rows], b, beta=int(adding))
-    a_at, b_at, out_at = _rows_of(a), b.data_ptr(), _rows_of(out)
+    a_at, b_at, out_at = _rows_of(a), address(b), _rows_of(out)
     return lambda i, j: plan.run(a_at(i), b_at, out_at(j), out_at(j) if adding else 0)
 
 

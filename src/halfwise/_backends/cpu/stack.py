@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..._internals import onednn
-from ..storage import address, contiguous_strides, extent
+from ..storage import address
+from ..strides import contiguous_strides, extent
 from . import isa
 from .gemm import Form, Plan, plan_product
 

@@ -10,6 +10,7 @@ from ..cpu import lookup as cpu
 from ..reference import lookup as reference
 from ..resident import lend
 from ..storage import check_storages
+from ..strides import elementwise_strides
 from .definition import Definition, find, has_float64
 
 
@@ -37,29 +38,37 @@ def check_gradient(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -
 
 def values(x: torch.Tensor, name: str) -> torch.Tensor:
     check_input(x, name)
-    definition = find(name)
+    definition, out = find(name), _result_of(x)
     if x.numel() == 0:
-        return torch.empty_like(x)
+        return out
     if x.is_cpu or x.is_cuda:
         check_storages(x)
     if x.dtype not in HALF_DTYPES:
-        return _like(x, _in_float64(definition, x, 0))
-    return _lookup_for(x).values(lend(definition.table(0, x.dtype, x.device)), x)
+        return _into(out, _in_float64(definition, x, 0))
+    return _lookup_for(x).values(lend(definition.table(0, x.dtype, x.device)), x, out)
 
 
 def scaled_derivatives(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -> torch.Tensor:
     """`grad` times a derivative at `x`, in the dtype of `x`. `grad` may be wider."""
     check_gradient(grad, x, name, order)
-    definition = find(name)
+    definition, out = find(name), _result_of(x, grad)
     if x.numel() == 0:
-        return torch.empty_like(x)
+        return out
     if x.is_cpu or x.is_cuda:
         check_storages(x, grad)
     if x.dtype not in HALF_DTYPES:
         slopes = _in_float64(definition, x, order)
-        return _like(x, slopes * grad.to(slopes.device))
+        return _into(out, slopes * grad.to(slopes.device))
     backend = _lookup_for(x) if grad.dtype is x.dtype else reference
-    return backend.scaled_derivatives(lend(definition.table(order, x.dtype, x.device)), grad, x)
+    return backend.scaled_derivatives(lend(definition.table(order, x.dtype, x.device)), grad, x, out)
+
+
+def _result_of(x: torch.Tensor, factor: torch.Tensor | None = None) -> torch.Tensor:
+    """A new tensor, laid out as PyTorch lays out `f(x)`, or `factor * f(x)`."""
+    strides = elementwise_strides(x.shape, x.stride())
+    if factor is not None:
+        strides = elementwise_strides(x.shape, factor.stride(), strides)
+    return x.new_empty_strided(x.shape, strides)
 
 
 def _lookup_for(x: torch.Tensor) -> ModuleType:
@@ -75,5 +84,5 @@ def _in_float64(definition: Definition, x: torch.Tensor, order: int) -> torch.Te
     return definition.evaluate(wide.reshape(-1), order).reshape(x.shape)
 
 
-def _like(x: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(x).copy_(result if result.device == x.device else result.to(x.dtype))
+def _into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return out.copy_(result if result.device == out.device else result.to(out.dtype))

@@ -52,7 +52,9 @@ def values(table: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Ten
     return launch_over(look_up_values, out, table, _laid_out_like(out, x))
 
 
-def scaled_derivatives(table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+def scaled_derivatives(
+    table: torch.Tensor, grad: torch.Tensor, x: torch.Tensor, out: torch.Tensor
+) -> torch.Tensor:
     """`grad * table[x]`, rounded once. The table is float64; `grad` has the dtype and shape of `x`."""
     return launch_over(scale_by_derivatives, out, table, _laid_out_like(out, x), _laid_out_like(out, grad))
 

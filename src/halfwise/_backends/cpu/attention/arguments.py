@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...storage import address
 from ..jit import F32, I8, I16, Pointer, Record, Value
 
 
@@ -79,9 +80,9 @@ class Attention(NamedTuple):
         return Variant(self.query.dtype, None if mask is None else mask.dtype, strided, self.kept is not None)
 
     def inputs(self, out: torch.Tensor) -> Inputs:
-        mask, kept = (0 if x is None else x.data_ptr() for x in (self.mask, self.kept))
-        query, key, value = self.query.data_ptr(), self.key.data_ptr(), self.value.data_ptr()
-        return Inputs(query, key, value, mask, kept, out.data_ptr(), self.scale, self.kept_scale)
+        mask, kept = (0 if x is None else address(x) for x in (self.mask, self.kept))
+        query, key, value = address(self.query), address(self.key), address(self.value)
+        return Inputs(query, key, value, mask, kept, address(out), self.scale, self.kept_scale)
 
     def geometry(self, out: torch.Tensor) -> Geometry:
         (_, heads, queries, width), (_, key_heads, keys, _) = self.query.shape, self.key.shape

@@ -1,12 +1,13 @@
 """Running the attention kernels on checked tensors, into results that are laid out as PyTorch's are."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...._internals.attention import BACKWARD
+from ...storage import address
 from .. import isa as isas
 from ..isa import Isa
 from . import few_queries, gradients, many_queries
@@ -44,12 +45,17 @@ def _plan(batch: int, g: Geometry, variant: Variant, isa: Isa, threads: int) -> 
 
 
 def backward(
-    call: Attention, grad: torch.Tensor, out: torch.Tensor, logsumexp: torch.Tensor
+    call: Attention,
+    grad: torch.Tensor,
+    out: torch.Tensor,
+    logsumexp: torch.Tensor,
+    results: Sequence[torch.Tensor] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """The gradients of the query, key and value."""
+    """The gradients of the query, key and value: in the new `results`, or laid out as PyTorch's are."""
     query, key, isa = call.query, call.key, isas.current()
-    layouts = _gradient_layouts(*((x.dtype, x.shape, x.stride()) for x in (grad, *call[:3], grad, logsumexp)))
-    results = [query.new_empty_strided(shape, strides) for shape, strides in layouts]
+    if not results:
+        given = ((x.dtype, x.shape, x.stride()) for x in (grad, *call[:3], grad, logsumexp))
+        results = [query.new_empty_strided(shape, strides) for shape, strides in _gradient_layouts(*given)]
     targets = [_with_contiguous_rows(result) for result in results]
     grad, out = _with_contiguous_rows(grad), _with_contiguous_rows(out)
     g = call.geometry(out)
@@ -59,7 +65,7 @@ def backward(
         by_head = query.new_empty(2, *key.shape[:2], g.group, g.keys, g.width, dtype=torch.float32)
     tensors = (grad, logsumexp, *targets)
     arguments = (  # the fields of `Gradients`
-        *(x.data_ptr() for x in tensors),
+        *map(address, tensors),
         *((0, 0) if by_head is None else (by_head.data_ptr(), by_head.numel() // 2)),
         *row_strides(*tensors),
     )

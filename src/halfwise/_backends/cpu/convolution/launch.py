@@ -9,7 +9,8 @@ from torch import Tensor
 from ...._formats import HALF_DTYPES
 from ...._internals import convolution as stock
 from ...._internals.onednn import is_enabled as is_onednn_enabled
-from ...storage import address, check_storages, extent
+from ...storage import address, check_storages
+from ...strides import extent
 from .. import isa
 from ..native import Work, is_tuned
 from . import passes
@@ -83,7 +84,7 @@ def _run(result: _Result, addresses: list[int], bias: Tensor | None, dtype: torc
             out.movedim(1, -1).copy_(bias)
     windows, factor = addresses[result.windows], 0 if result.factor is None else addresses[result.factor]
     for launch in result.work.launches:
-        launch.run(windows, factor, out.data_ptr(), 0 if bias is None else bias.data_ptr())
+        launch.run(windows, factor, out.data_ptr(), 0 if bias is None else address(bias))
     return out
 
 
@@ -120,10 +121,12 @@ def _plan(
         return None
     shape, settings = described
     check_storages(input, weight)  # PyTorch may copy them as it chooses
-    on_onednn, channels_last = stock.choice(input, weight, *settings)
-    tuned = [on_onednn and is_tuned(work, input.dtype) for work in _kinds_of_work(weight.shape, settings)]
+    choice = stock.choice(input, weight, shape, *settings)
+    tuned = [
+        choice.on_onednn and is_tuned(work, input.dtype) for work in _kinds_of_work(weight.shape, settings)
+    ]
     target = Target(input.dtype, isa.current(), torch.get_num_threads())
-    results = make(*layouts, *others, tuned, dense(shape, channels_last), channels_last, settings, target)
+    results = make(*layouts, *others, tuned, dense(shape, choice.output), choice, settings, target)
     return None if results is None else _Plan([2 * extent(*layout) for layout in layouts], results)
 
 
@@ -148,7 +151,7 @@ def _plan_forward(
     weight: Strided,
     tuned: Sequence[bool],
     out: Strided,
-    channels_last: bool,
+    choice: stock.Choice,
     settings: Settings,
     target: Target,
 ) -> list[_Result | None] | None:
@@ -165,7 +168,7 @@ def _plan_backward(
     wanted: Sequence[bool],
     tuned: Sequence[bool],
     out: Strided,
-    channels_last: bool,
+    choice: stock.Choice,
     settings: Settings,
     target: Target,
 ) -> list[_Result | None] | None:
@@ -177,11 +180,11 @@ def _plan_backward(
         return None
     results: list[_Result | None] = [None, None, None]
     if ours[0]:
-        layout = dense(input.shape, channels_last)
+        layout = dense(input.shape, choice.input_gradient)
         apply = passes.correlate if settings.transposed else passes.spread
         results[0] = _Result(layout, apply(grad, weight, layout, settings, target), _GRAD, _WEIGHT)
     if ours[1]:
-        layout = dense(weight.shape, channels_last)
+        layout = dense(weight.shape, choice.weight_gradient)
         image, features = (grad, input) if settings.transposed else (input, grad)
         work = passes.weight_gradient(image, features, layout, settings, target)
         results[1] = _Result(layout, work, *((_GRAD, _INPUT) if settings.transposed else (_INPUT, _GRAD)))

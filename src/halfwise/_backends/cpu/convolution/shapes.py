@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-Sizes = tuple[int, ...]
+from ...strides import Sizes, channels_last_strides, contiguous_strides
 
 # Beyond this, PyTorch has limits of its own, and an offset could overflow.
 _LARGEST_SETTING = 1 << 24
@@ -59,9 +59,4 @@ def _fit(values: Sequence[int], least: int, rank: int) -> bool:
 
 
 def dense(shape: Sizes, channels_last: bool) -> Strided:
-    order = (1, *range(len(shape) - 1, 1, -1), 0) if channels_last else range(len(shape) - 1, -1, -1)
-    strides, step = [0] * len(shape), 1
-    for dimension in order:
-        strides[dimension] = step
-        step *= shape[dimension]
-    return Strided(shape, tuple(strides))
+    return Strided(shape, (channels_last_strides if channels_last else contiguous_strides)(shape))

@@ -1,7 +1,7 @@
 """Half-precision matrix products: float32 sums over the whole of K, rounded once."""
 
 from .launch import Plan, plan_product, product, route_of
-from .route import Route, is_native
+from .route import Route
 from .shapes import Form
 
-__all__ = ["Form", "Plan", "Route", "is_native", "plan_product", "product", "route_of"]
+__all__ = ["Form", "Plan", "Route", "plan_product", "product", "route_of"]

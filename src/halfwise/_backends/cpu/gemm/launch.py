@@ -8,7 +8,8 @@ import torch
 
 from ...._formats import HALF_DTYPES
 from ...._internals.onednn import is_enabled as is_onednn_enabled
-from ...storage import address, extent
+from ...storage import address, address_to_write
+from ...strides import extent
 from .. import isa
 from ..jit import Kernel
 from . import route
@@ -79,13 +80,13 @@ def product(
     if plan is None:
         return None
     a_bytes, b_bytes, addend_bytes, out_bytes = plan.extents
+    out_at = 0 if out is None else address_to_write(out, out_bytes)
     a_at, b_at = address(a, a_bytes), address(b, b_bytes)
     addend_at = 0 if addend is None or beta == 0 else address(addend, addend_bytes)
     if out is None:
         out = torch.empty(size=plan.shape, dtype=dtype, device=_CPU)
         out_at = out.data_ptr()
     else:
-        out_at = address(out, out_bytes)
         read = [(a_at, a_bytes), (b_at, b_bytes)]
         # In place is safe: each element of the addend is read just before that element is written.
         if addend_at and not (addend_at == out_at and _same_layout(addend, out)):
@@ -126,7 +127,7 @@ def plan_product(
         return None
     shape, geometry = described
     dtype = a[0]
-    chosen, transposed = route.choose(geometry, dtype, onednn, activated=activation != "none")
+    chosen, transposed = route.choose(geometry, dtype, onednn, activated=activation not in ("none", "relu"))
     if chosen is Route.PYTORCH:
         return None
     if transposed:

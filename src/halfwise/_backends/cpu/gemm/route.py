@@ -16,11 +16,6 @@ class Route(enum.Enum):
     SCALED_ROWS = "halfwise, scaled rows"
 
 
-def is_native(dtype: torch.dtype) -> bool:
-    """Whether oneDNN has a tuned kernel to train an LSTM in this dtype."""
-    return is_tuned(Work.LSTM_TRAINING, dtype)
-
-
 def a_order(g: Geometry) -> Order:
     return _order(g.depth, g.a_depth, g.rows, g.a_row)
 

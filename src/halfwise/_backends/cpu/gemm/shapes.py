@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...storage import contiguous_strides, may_overlap_itself
+from ...strides import Sizes, contiguous_strides, may_overlap_itself
 from .arguments import Geometry
-
-Sizes = tuple[int, ...]
 
 
 class Layout(NamedTuple):

@@ -1,13 +1,14 @@
 """`index_add`, `index_reduce`'s mean, and `index_put_` and `put_` with accumulation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ...._formats import HALF_DTYPES
-from ...storage import address, check_storages, extent, may_overlap_itself
+from ...storage import address, address_to_write, check_storages
+from ...strides import extent, may_overlap_itself
 from .rows import Combine, add_rows, are_rows, can_sort
 
 INDEX_DTYPES = (torch.int64, torch.int32)
@@ -178,13 +179,13 @@ def _from_start(index: torch.Tensor, size: int) -> torch.Tensor | None:
 def _is_writable(target: torch.Tensor, inputs: Sequence[torch.Tensor]) -> bool:
     if may_overlap_itself(target.shape, target.stride()):
         return False
-    first, end = _span(target)
+    first, end = _span(target, address_to_write)
     return all(stop <= first or end <= start for start, stop in map(_span, inputs))
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def _span(tensor: torch.Tensor, locate: Callable[[torch.Tensor, int], int] = address) -> tuple[int, int]:
     size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
-    first = address(tensor, size)
+    first = locate(tensor, size)
     return first, first + size
 
 

@@ -8,7 +8,7 @@ import torch
 
 from ...._formats import HALF_DTYPES
 from ...._sizes import ceil_div
-from ...storage import check_storages
+from ...storage import address, check_storages
 from .. import isa as isas
 from ..isa import Isa
 from ..jit import (
@@ -128,7 +128,7 @@ def layer_norm_backward(
     inputs = [tensor.contiguous() for tensor in (grad, x, mean.float(), rstd.float(), factors.float())]
     grad_x = x.new_empty(x.shape) if wanted[0] else None
     sums = x.new_empty(bands, 2, *shape, dtype=torch.float32) if wanted[1] or wanted[2] else None
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, grad_x, sums))
+    addresses = (0 if tensor is None else address(tensor) for tensor in (*inputs, grad_x, sums))
     layer_norm_gradients(isas.current(), x.dtype).launch(
         Schedule(bands, workers=min(bands, torch.get_num_threads())),
         (*addresses, rows, columns, band_rows, torch.finfo(kept_as).eps),

@@ -12,6 +12,7 @@ import torch
 
 from ...._internals.dispatch import cpu_kernel
 from ...._sizes import ceil_div
+from ...storage import address
 from .. import isa as isas
 from ..isa import Isa
 from ..jit import (
@@ -213,7 +214,7 @@ def add_rows(
     task_entries = max(1, _TASK_ELEMENTS // (columns + _ENTRY_ELEMENTS))
     task_slabs = max(1, task_entries // count)
     tasks = ceil_div(count, task_entries) * ceil_div(slabs, task_slabs)
-    addresses = (0 if x is None else x.data_ptr() for x in (target, source, words, picks, scales))
+    addresses = target.data_ptr(), *(0 if x is None else address(x) for x in (source, words, picks, scales))
     compiled = sum_runs(isas.current(), target.dtype, combine, picks is not None, scales is not None)
     compiled.launch(
         Schedule(tasks, workers=min(tasks, torch.get_num_threads())),

@@ -8,7 +8,9 @@ import torch
 from ...._formats import HALF_DTYPES
 from ...._internals.dispatch import cpu_kernel, without_autocast
 from ...._internals.operators import OpOverload
+from ...._internals.tensors import suggested_format
 from ...storage import check_storages
+from ...strides import is_dense
 
 # Of the inputs in a piece, unless that would leave a thread without an item.
 _PIECE_ELEMENTS = 1 << 20
@@ -46,7 +48,12 @@ def in_float32(op: OpOverload, arguments: Sequence[Any], keywords: dict[str, Any
 def _widened(argument: Any, piece: Any) -> Any:
     if not isinstance(argument, torch.Tensor):
         return argument
-    return argument[piece].float() if argument.dtype in HALF_DTYPES else argument[piece]
+    part = argument[piece]
+    if part.dtype not in HALF_DTYPES:
+        return part
+    # Results follow the memory format that an input suggests, which closing its gaps could change.
+    has_gaps = not is_dense(part.shape, part.stride())
+    return part.to(torch.float32, memory_format=suggested_format(part) if has_gaps else torch.preserve_format)
 
 
 def _for_all(part: torch.Tensor, items: int, dtype: torch.dtype) -> torch.Tensor:

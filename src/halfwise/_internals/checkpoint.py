@@ -1,0 +1,33 @@
+"""Where a thread is in a region of `checkpoint(..., use_reentrant=False)`.
+
+PyTorch has no call that says so. But the region works through a hook on saved tensors, which holds its state.
+"""
+
+import inspect
+from typing import NamedTuple
+
+import torch
+
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+class Place(NamedTuple):
+    region: object  # the same in the forward pass and in each recomputation
+    tensors_saved: int  # so far in this pass
+    is_recomputed: bool
+
+
+def current_place() -> Place | None:
+    """In the innermost region, or None if this thread's saved tensors do not go to one."""
+    hooks = _top_hooks(True)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    state = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "frame" in state:
+        frame = state["frame"].cell_contents
+        return Place(frame, len(frame.weak_holders), False)
+    if "target_frame_ref" in state:
+        frame = state["target_frame_ref"].cell_contents()
+        return Place(frame, frame.recomp_counter[state["gid"].cell_contents], True)
+    return None
