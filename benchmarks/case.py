@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from halfwise._accelerate import overrides
+from halfwise._accelerate import hooks, table
 
 OURS, STOCK, COPY = "halfwise", "stock half", "plain copy"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -19,12 +19,12 @@ GPU_BANDWIDTH_TARGET = 0.85
 
 def enabled(run):
     """`run` under `hw.enable()`, by the bare flag: a `with` block's cost would show beside a short call."""
-    overrides.install()
+    table.install()
 
     def timed():
-        overrides.active = True
+        hooks.active = True
         run()
-        overrides.active = False
+        hooks.active = False
 
     return timed
 

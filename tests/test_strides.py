@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from halfwise._backends.storage import overlap_in_part
+from halfwise._backends.operands import overlap_in_part
 from halfwise._backends.strides import elementwise_strides
 from tests.accelerate.differential import outcome
 from tests.accelerate.traits import scrambled

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from ._backends.cpu.jit import cache
-from ._internals import compile_tag
+from ._internals import tracing
 
 _MARK = re.compile(r"\+halfwise-.*?;")
 _rules: dict[str, Callable[[], object]] = {}
@@ -17,7 +17,7 @@ _rules: dict[str, Callable[[], object]] = {}
 def depend_on(name: str, state: Callable[[], object] = lambda: True) -> None:
     """From now on, while `state` gives a true value, keys hold its text and this release's identity."""
     if not _rules:
-        compile_tag.amend_in_every_thread(_marked)
+        tracing.amend_in_every_thread(_marked)
     _rules[name] = state
 
 

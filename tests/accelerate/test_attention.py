@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 import halfwise as hw
 from halfwise._backends.cpu.attention import launch
-from halfwise._internals.attention import BACKWARD, FORWARD
+from halfwise._internals.aten import ATTENTION as FORWARD
+from halfwise._internals.aten import ATTENTION_BACKWARD as BACKWARD
 from tests.accelerate.differential import assert_pytorchs_error
 from tests.gradients import with_gradients
 from tests.guarded import guard_scratch, guarded

@@ -1,7 +1,4 @@
-"""PyTorch's own samples, for every operator that `enable()` takes over, against stock half and float64.
-
-To cover another operator, add a line to `SAMPLES` in samples.py.
-"""
+"""PyTorch's own samples, for every operator that `enable()` takes over, against stock half and float64."""
 
 import contextlib
 import functools
@@ -15,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import halfwise as hw
-from halfwise._accelerate import elementwise
+from halfwise._accelerate import elementwise, table
 from tests.accelerate.differential import (
     assert_no_worse,
     assert_other_forms_agree,
@@ -25,28 +22,11 @@ from tests.accelerate.differential import (
     outcome,
 )
 from tests.accelerate.samples import ELSEWHERE, SAMPLES, samples, variants
-from tests.fresh import run_python
 
 # Of each variant's samples, since pooling alone has over a thousand. OP_DB_SAMPLES=0 runs them all.
 MOST_SAMPLES = int(os.environ.get("OP_DB_SAMPLES", 16))
 # How many of a row's calls are repeated in the other forms, once every form has been reached.
 MOST_REPEATS = 4 if MOST_SAMPLES else math.inf
-
-
-@functools.cache
-def taken_over():
-    """As `mm.out`. From a new process, since in this one the precision modes may have hooked others."""
-    listing = run_python("""
-        import torch, halfwise as hw
-        enable, impl = hw.enable, torch.library.Library.impl
-        def listed(library, op, *arguments, **keywords):
-            if library.ns == "aten":
-                print(op if isinstance(op, str) else op.name())
-            impl(library, op, *arguments, **keywords)
-        torch.library.Library.impl = listed
-        enable()
-    """)
-    return {name.removeprefix("aten::") for name in listing.stdout.split()}
 
 
 def family(overload):
@@ -81,16 +61,13 @@ def _quiet():
         yield
 
 
-def test_every_operator_that_is_taken_over_has_samples():
-    claimed = {operator for operators in SAMPLES.values() for operator in operators.split()} | set(ELSEWHERE)
-    assert "mm.out" in taken_over()
-    forgotten = sorted(name for name in taken_over() if not {name, family(name)} & claimed)
-    assert not forgotten, f"add a line to SAMPLES for {forgotten}"
+def test_the_overrides_without_samples_are_tested_elsewhere():
+    assert set(ELSEWHERE) <= {override.name for override, _ in table.served().values()}
     assert all((Path(__file__).parents[2] / file).is_file() for file in ELSEWHERE.values())
 
 
 def assert_invalid_samples_fail_alike(info, dtype):
-    """They are float32, and so would pass every server by."""
+    """They are float32, and so would pass every override by."""
 
     def run(sample):
         first, others, keywords = converted((sample.input, sample.args, sample.kwargs), dtype)
@@ -106,9 +83,8 @@ def assert_invalid_samples_fail_alike(info, dtype):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_samples(name, dtype, own_kernels, monkeypatch):
     monkeypatch.setattr(elementwise, "MIN_ELEMENTS", 1)
-    families = set(SAMPLES[name].split())
-    required = {op for op in taken_over() if family(op) in families and op not in ELSEWHERE}
-    assert set(map(family, required)) == families, "enable() does not take all these over"
+    required = SAMPLES[name]
+    families = set(map(family, required))
     reached, repeats = set(), 0
     for info in variants(name):
         assert_invalid_samples_fail_alike(info, dtype)

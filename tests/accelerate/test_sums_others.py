@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._backends.cpu.sums import widened
+from halfwise._accelerate import widened
 from tests.accelerate.differential import assert_pytorchs_error
 from tests.oracle import UNIT_ROUNDOFF, assert_rounded_once, assert_same_bits
 

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._accelerate import elementwise
-from halfwise._backends.cpu.sums import widened
+from halfwise._accelerate import elementwise, widened
 from tests.accelerate import traits
 from tests.accelerate.differential import converted
 from tests.accelerate.samples import SAMPLES, modules, samples, variants

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import halfwise as hw
-from halfwise._accelerate import overrides
+from halfwise._accelerate import table
 from halfwise.precision._state import settings_in_effect
 from tests.oracle import assert_equal
 
@@ -176,6 +176,14 @@ def test_a_queue_in_a_module_is_restored():
     assert list(model.recent) == ["before"]
 
 
+def dtypes_offered(op, monkeypatch):
+    """A list that gains the dtype of each call that the operator's override gets. It declines them."""
+    offered, (override, form) = [], table.served()[op]
+    spy = form._replace(function=lambda first, *_, **__: offered.append(first.dtype))
+    monkeypatch.setitem(table.served(), op, (override, spy))
+    return offered
+
+
 @pytest.mark.parametrize(
     ("target", "name"),
     [
@@ -186,15 +194,14 @@ def test_a_queue_in_a_module_is_restored():
     ],
 )
 def test_convolution_and_attention_are_borrowed(target, name, monkeypatch):
-    (op,), served = (op for op in overrides.servers if str(op).endswith(f"{name}.default")), []
-    monkeypatch.setitem(overrides.servers, op, lambda first, *_, **__: served.append(first.dtype))
+    (op,) = (op for op in table.served() if str(op).endswith(f"{name}.default"))
+    served = dtypes_offered(op, monkeypatch)
     assert hw.check(target, tuple(torch.randn(2, 2, 2, 4, 4)), modes="bfloat16").ok
     assert served == [torch.bfloat16]
 
 
 def test_half_products_are_borrowed(monkeypatch):
-    op, served = torch.ops.aten.mm.default, []
-    monkeypatch.setitem(overrides.servers, op, lambda a, b: served.append(a.dtype))
+    served = dtypes_offered(torch.ops.aten.mm.default, monkeypatch)
     assert hw.check(torch.mm, tuple(torch.randn(2, 4, 4)), modes="float16").ok
     assert served == [torch.float16] * 3
 

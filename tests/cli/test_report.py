@@ -12,7 +12,8 @@ from tests.fresh import run
 
 COUNTED = """
 import signal, threading, time, torch, halfwise as hw
-from halfwise._accelerate import ledger, overrides
+from halfwise._accelerate import hooks, ledger, table
+from halfwise._accelerate.override import Override
 from torch.utils.flop_counter import FlopCounterMode
 skipped = []  # seconds that the ledger's clock has jumped
 ledger.perf_counter = lambda: time.perf_counter() + sum(skipped)
@@ -38,15 +39,19 @@ with FlopCounterMode(display=False):
 threads = [threading.Thread(target=lambda: [x.cumsum(0) for _ in range(500)]) for _ in range(4)]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
 
-# Servers that did not exist when the report began. Their own calls are part of them.
+# What an override calls is part of it.
 aten = torch.ops.aten
-overrides.take_over(aten.tan.default, lambda x: x.sin() / x.cos().mm(x))
-overrides.take_over_derivative(aten.sinh.default, lambda x: x.exp())
-overrides.take_over(aten.trace.default, lambda x: skipped.append(3600) or x.sum())
-overrides.take_over(aten.tril.default, lambda x: None)
-hw.enable()
+table.OVERRIDES["added"] = [
+    Override("tan", table.HALF, lambda x: x.sin() / x.cos().mm(x)),
+    Override("sinh", table.HALF, above_autograd=lambda x: x.exp()),
+    Override("trace", table.HALF, lambda x: skipped.append(3600) or x.sum()),
+    Override("tril", table.HALF, lambda x: None),
+]
+table.served.cache_clear()
+table.install(wrap=ledger._timed)
 x.tan(), x.sinh(), x.tril()
-overrides.divert({aten.triu.default: lambda stock, x: x.trace()})  # a kernel that makes a served call
+# This stands for a kernel of PyTorch's that makes a served call.
+hooks.set_handler(aten.triu.default, hooks.BELOW_AUTOGRAD, [x.dtype], hooks.Handler(torch.trace))
 x.triu()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)

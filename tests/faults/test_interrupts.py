@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import halfwise as hw
-from halfwise._process.interrupts import uninterrupted
+from halfwise._process import uninterrupted
 from halfwise.precision._state import settings_in_effect
 from tests.fresh import run_python
 

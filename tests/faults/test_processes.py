@@ -142,7 +142,7 @@ def test_ctrl_c_in_the_first_enable_in_a_long_run_and_in_building_a_table(tmp_pa
         tmp_path,
         """
         import signal, threading
-        from halfwise._accelerate import overrides
+        from halfwise._accelerate import table
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
         main = threading.get_ident()
@@ -156,8 +156,8 @@ def test_ctrl_c_in_the_first_enable_in_a_long_run_and_in_building_a_table(tmp_pa
             except KeyboardInterrupt:
                 return True
 
-        register = overrides._pending[0]
-        overrides._pending[0] = lambda library: (ctrl_c(), register(library), print("registered"))
+        install = table.install
+        table.install = lambda: (ctrl_c(), install(), print("registered"))
         assert interrupted(hw.enable) and not hw.is_enabled()
 
         def long_run(delay):

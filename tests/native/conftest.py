@@ -1,6 +1,6 @@
 import pytest
 
-from halfwise._backends.cpu import native, stack
+from halfwise._backends.cpu import mlp_inference, native
 from halfwise._backends.cpu.convolution import launch
 from halfwise._backends.cpu.gemm import plan_product
 from halfwise._internals import convolution
@@ -8,7 +8,7 @@ from tests.native.cpus import CPUS
 
 
 def _forget_routes():
-    for cached in (native._tuned_work, plan_product, stack._plan):
+    for cached in (native._tuned_work, plan_product, mlp_inference._plan):
         cached.cache_clear()
     launch._plans.clear()
 

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfwise as hw
-from halfwise._accelerate import overrides
 from halfwise.precision import mode
 from halfwise.testing import assert_within_ulps
 from tests.gradients import with_gradients
@@ -134,16 +133,12 @@ def test_sparse_and_meta_tensors_and_errors_are_left_to_pytorch():
             a @ a[:3]
 
 
-def test_a_server_and_a_detour_share_an_operator(own_kernels):
-    served = []
-    op = torch.ops.aten.vdot.default
-    a = torch.tensor([1 + 2**-12])
-    with mode("bf32", emulate=True):  # the detour is there before the server
-        overrides.take_over(op, lambda x, y: served.append(x.dtype))
+def test_a_mode_and_the_switch_share_an_operator(own_kernels):
+    a = torch.tensor([[1 + 2**-12]])
+    with mode("bf32", emulate=True):
         with hw.enable():
-            assert torch.vdot(a, a) == 1
-        assert torch.vdot(a, a) == 1
-    assert served == [torch.float32]
+            assert a @ a == 1
+        assert a @ a == 1
     x = torch.randn(20, 300).bfloat16()
     with hw.enable(), mode("bf32", emulate=True):
         assert torch.equal(x @ x.T, hw.matmul(x, x.T))

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 import halfwise as hw
-from halfwise._accelerate import special, widened
 from tests.fresh import run_python
 from tests.gradients import gradient
 from tests.oracle import assert_same_bits
+from tests.special.names import BINARY, UNARY
 from tests.special.rounding import is_correctly_rounded, ulps_from
 from tests.tensors import every_value
 
 
-@pytest.mark.parametrize("name", special.SERVED)
+@pytest.mark.parametrize("name", UNARY)
 def test_unary_functions_use_the_tables(name, dtype):
     theirs, ours = getattr(torch.special, name), getattr(hw.special, name)
     x = every_value(dtype)[::7]
@@ -95,7 +95,7 @@ def test_out_refuses_derivatives_as_pytorch_does(dtype):
         torch.i0(torch.autograd.forward_ad.make_dual(x.detach(), out.clone()), out=out)
 
 
-@pytest.mark.parametrize("name", widened.SERVED[1:])
+@pytest.mark.parametrize("name", BINARY[1:])
 def test_polynomials_are_widened(name, dtype):
     function = getattr(torch.special, name)
     x, degrees = torch.rand(6, 1).to(dtype), torch.arange(5)
@@ -130,7 +130,7 @@ def test_zeta_and_its_gradient(dtype):
 # In a process of its own, since only there can PyTorch be seen before the first enable().
 UNCHANGED = """
 import itertools, torch, halfwise as hw
-from halfwise._accelerate import special, widened
+from tests.special.names import BINARY, UNARY
 
 def outcome(function, *arguments):
     try:
@@ -142,10 +142,10 @@ def outcome(function, *arguments):
         return repr(error)
 
 def outcomes(dtypes, device="cpu"):
-    for dtype, name in itertools.product(dtypes, [*special.SERVED, *widened.SERVED]):
+    for dtype, name in itertools.product(dtypes, [*UNARY, *BINARY]):
         function, x = getattr(torch.special, name), torch.tensor([0.3, 2.7, 90], device=device).to(dtype)
         leaf = x.clone().requires_grad_(dtype.is_floating_point)
-        if name in special.SERVED:
+        if name in UNARY:
             calls = [(leaf,)]
             yield outcome(lambda x: x.clone().i0_(), leaf)
         else:

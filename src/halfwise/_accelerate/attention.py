@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention` under `enable()`.
+"""`scaled_dot_product_attention` with dropout, under `enable()`.
 
 With dropout, PyTorch leaves its flash kernel for float32 operators that keep 12 bytes for each score. There
 the whole call is taken over. It keeps one byte, drawn as PyTorch draws it, so a seed drops the same scores.
@@ -13,13 +13,9 @@ import torch
 
 from .._backends.cpu import attention
 from .._backends.cpu.attention import Attention, launch
-from .._backends.storage import check_storages, unexpanded
-from .._formats import HALF_DTYPES
-from .._internals.attention import BACKWARD, FORWARD
-from .._internals.interception import hidden_from_modes
-from .._internals.profiler import profiled_as_products
+from .._backends.operands import check_storages, unexpanded
+from .._internals.interception import hidden_from_modes, profiled_as_products
 from . import fused
-from .overrides import take_over, take_over_derivative
 
 
 class _DroppedAttention(torch.autograd.Function):
@@ -74,7 +70,7 @@ def _unfused(
         return [(weights * factors @ value).to(query.dtype)]
 
 
-def _with_dropout(
+def with_dropout(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -85,7 +81,7 @@ def _with_dropout(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    if not 0 < dropout_p < 1 or query.dtype not in HALF_DTYPES:
+    if not 0 < dropout_p < 1:
         return None
     if not fused.can_fuse(query, key, value, attn_mask) or not torch.backends.cuda.math_sdp_enabled():
         return None
@@ -107,8 +103,3 @@ def _with_dropout(
         mask = None if call.mask is None else unexpanded(call.mask).clone().expand_as(call.mask)
         call = call._replace(query=query, key=key, value=value, mask=mask)
         return _DroppedAttention.apply(call, query, key, value)
-
-
-take_over(FORWARD, attention.forward)
-take_over(BACKWARD, attention.backward)
-take_over_derivative(torch.ops.aten.scaled_dot_product_attention.default, _with_dropout)

@@ -1,4 +1,4 @@
-"""Activations and powers, which `enable()` looks up in tables where that is faster than computing them."""
+"""Activations, powers and special functions, which `enable()` looks up in tables."""
 
 import functools
 import math
@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from .._backends import tabulated
 from .._backends.tabulated import Definition
-from .._formats import HALF_DTYPES
-from .overrides import Server, take_over
+from .._internals.tensors import takes_custom_operators
+from .._ops.tabulate import tabulate_op
 
 Tensor = torch.Tensor
 
@@ -48,13 +48,11 @@ _GELU = {
         "aten.gelu_tanh", lambda x: x * _cubic(x)[0].sigmoid(), lambda x: _gated_slope(x, *_cubic(x))
     ),
 }
-_PLAIN = {
-    "silu": Definition("aten.silu", F.silu, lambda x: _gated_slope(x, x, 1)),
-    "mish": Definition("aten.mish", F.mish, _mish_slope),
-    "sigmoid": Definition("aten.sigmoid", torch.sigmoid),
-    "tanh": Definition("aten.tanh", torch.tanh),
-    "erf": Definition("aten.erf", torch.erf),
-}
+SILU = Definition("aten.silu", F.silu, lambda x: _gated_slope(x, x, 1))
+MISH = Definition("aten.mish", F.mish, _mish_slope)
+SIGMOID = Definition("aten.sigmoid", torch.sigmoid)
+TANH = Definition("aten.tanh", torch.tanh)
+ERF = Definition("aten.erf", torch.erf)
 # PyTorch's float16 power is scalar code, even for a square. These occur in models and their derivatives.
 _POWERS: Mapping[float, Definition] = {
     exponent: Definition(f"aten.pow {exponent}", functools.partial(torch.pow, exponent=exponent))
@@ -62,14 +60,14 @@ _POWERS: Mapping[float, Definition] = {
 }
 
 
-def _values(definition: Definition | None, x: Tensor) -> Tensor | None:
-    if x.dtype not in HALF_DTYPES or x.numel() < MIN_ELEMENTS or definition is None:
+def values(definition: Definition | None, x: Tensor) -> Tensor | None:
+    if x.numel() < MIN_ELEMENTS or definition is None:
         return None
     return tabulated.values(x, definition.name)
 
 
-def _gradient(definition: Definition | None, grad: Tensor, x: Tensor) -> Tensor | None:
-    if x.dtype not in HALF_DTYPES or x.numel() < MIN_ELEMENTS or definition is None:
+def gradient(definition: Definition | None, grad: Tensor, x: Tensor) -> Tensor | None:
+    if x.numel() < MIN_ELEMENTS or definition is None:
         return None
     # With other strides, a lookup would first have to copy one of them.
     if (grad.dtype, grad.shape, grad.stride()) != (x.dtype, x.shape, x.stride()):
@@ -77,31 +75,18 @@ def _gradient(definition: Definition | None, grad: Tensor, x: Tensor) -> Tensor 
     return tabulated.scaled_derivatives(grad, x, definition.name, 1)
 
 
-def _in_place(serve: Server, x: Tensor, *arguments: Any, **keywords: Any) -> Tensor | None:
-    result = serve(x, *arguments, **keywords)
-    return None if result is None else x.copy_(result)
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor | None:
+    return values(_GELU.get(approximate), x)
 
 
-def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor | None:
-    return _values(_GELU.get(approximate), x)
+def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor | None:
+    return gradient(_GELU.get(approximate), grad, x)
 
 
-def _gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor | None:
-    return _gradient(_GELU.get(approximate), grad, x)
+def power(x: Tensor, exponent: Any) -> Tensor | None:
+    return values(_POWERS.get(exponent), x) if type(exponent) in (int, float) else None
 
 
-def _power(x: Tensor, exponent: Any) -> Tensor | None:
-    if x.dtype is not torch.float16 or type(exponent) not in (int, float):
-        return None
-    return _values(_POWERS.get(exponent), x)
-
-
-_aten = torch.ops.aten
-for _name in ("gelu", *_PLAIN):
-    _serve: Server = _gelu if _name == "gelu" else functools.partial(_values, _PLAIN[_name])
-    take_over(getattr(_aten, _name).default, _serve)
-    take_over(getattr(_aten, f"{_name}_").default, functools.partial(_in_place, _serve))
-take_over(_aten.pow.Tensor_Scalar, _power)
-take_over(_aten.gelu_backward.default, _gelu_backward)
-for _name in ("silu", "mish"):
-    take_over(getattr(_aten, f"{_name}_backward").default, functools.partial(_gradient, _PLAIN[_name]))
+def recorded(name: str, x: Tensor) -> Tensor | None:
+    """A special function as halfwise's own operator, which autograd and tracers then record."""
+    return tabulate_op(x, name) if takes_custom_operators(x) else None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .._backends.storage import check_storages
+from .._backends.operands import check_storages
 from .._internals import autograd, checkpoint, interception
 from .._internals.tensors import is_plain_cpu
 from .recomputation import as_in_forward

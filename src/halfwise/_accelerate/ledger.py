@@ -1,7 +1,7 @@
 """Counting and timing the half-precision CPU calls of a process, by who computed them.
 
-Each moment is booked once. What a server or one of halfwise's operators calls is part of that call. What one
-of PyTorch's kernels calls is part of that kernel, except for calls that halfwise serves.
+Each moment is booked once. What an override or one of halfwise's operators calls is part of that call. What
+one of PyTorch's kernels calls is part of that kernel, except for calls that halfwise serves.
 """
 
 import os
@@ -17,7 +17,8 @@ from .._formats import HALF_DTYPES
 from .._internals import dispatch, operators, watching
 from .._internals.operators import OpOverload
 from .._internals.tensors import TRACING_TENSOR_TYPES
-from . import overrides
+from . import table
+from .override import Function
 
 
 class Entry(NamedTuple):
@@ -43,7 +44,7 @@ def start() -> None:
     """Watch this thread, and those that start later, for the rest of the process."""
     if not watching.key_is_free():
         raise RuntimeError(f"halfwise: no report is possible, as the {watching.KEY} dispatch key is in use")
-    overrides.observe(_timed_server)
+    table.install(wrap=_timed)
     dispatch.lasting_library("_").fallback(torch.library.fallthrough_kernel, watching.KEY)
     libraries = {name: dispatch.lasting_library(name) for name in ("aten", "halfwise")}
     for op in watching.working_operators(tuple(libraries)):
@@ -95,7 +96,7 @@ def _book(served: bool, name: str, seconds: float, arguments: Iterable[Any], res
             _totals[served, name, dtype] = calls + 1, earlier + seconds
 
 
-def _timed_server(op: OpOverload, serve: overrides.Server) -> overrides.Server:
+def _timed(op: OpOverload, serve: Function) -> Function:
     name = operators.name_of(op)
 
     def timed(*arguments: Any, **keywords: Any) -> Any:
@@ -120,7 +121,7 @@ def _timed_server(op: OpOverload, serve: overrides.Server) -> overrides.Server:
 
 def _own_kernel(op: OpOverload) -> Callable[..., Any]:
     go_on = watching.continuation(op)
-    timed = _timed_server(op, go_on)
+    timed = _timed(op, go_on)
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         return (go_on if watching.will_be_rewritten(op, keys) else timed)(keys, *arguments)

@@ -17,16 +17,14 @@ import torch.nn.functional as F
 from .._backends import products
 from .._backends.cpu import lstm
 from .._backends.cpu.native import Work, is_tuned
-from .._backends.storage import check_storages
+from .._backends.operands import check_storages
 from .._formats import HALF_DTYPES
 from .._internals import autograd, onednn
-from .._internals.interception import hidden_from_modes
+from .._internals.interception import hidden_from_modes, profiled_as_products
 from .._internals.operators import OpOverload
-from .._internals.profiler import profiled_as_products
 from .._internals.tensors import is_plain_cpu
 from ..amp._operators import cast_argument
 from . import fused
-from .overrides import take_over, take_over_derivative
 
 Tensor = torch.Tensor
 
@@ -198,6 +196,5 @@ def _serve(op: OpOverload, *arguments: Any) -> Any:
     return results and tuple(each.to(torch.promote_types(dtype, state[1].dtype)) for each in results)
 
 
-for _op in (torch.ops.aten.lstm.input, torch.ops.aten.lstm.data):
-    take_over_derivative(_op, functools.partial(_serve, _op))
-    take_over(_op, functools.partial(_serve, _op))  # inference mode passes autograd by
+padded = functools.partial(_serve, torch.ops.aten.lstm.input)
+packed = functools.partial(_serve, torch.ops.aten.lstm.data)

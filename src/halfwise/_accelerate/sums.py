@@ -1,29 +1,22 @@
-"""The operators that `enable()` serves by halfwise's kernels because PyTorch would sum in half, and stall."""
+"""Long sums that are written with other operators, where PyTorch or Inductor would add in half and stall."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from .._backends.cpu.sums import embedding, indexing, layer_norm, losses, sparse
-from .._backends.storage import check_storages, overlap_in_part
-from .._formats import HALF_DTYPES
-from .._internals import dispatch
-from .._internals import sums as private
-from .out_forms import into, take_over_with_out
-from .overrides import Server, take_over
+from .._backends.cpu.sums import indexing
+from .._backends.operands import check_storages
+from .._internals.dispatch import cpu_kernel
+from .._internals.operators import aten_operator
+from .._internals.tensors import TRACING_TENSOR_TYPES
 
-aten = torch.ops.aten
+_NONE, _MEAN, _SUM = range(3)
 
 
-def _in_place(serve: Server, x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-    return serve(x, *arguments, out=x, **keywords)
-
-
-def _unfold_backward(grad: torch.Tensor, sizes: Sequence[int], dim: int, size: int, step: int) -> Any:
+def unfold_backward(grad: torch.Tensor, sizes: Sequence[int], dim: int, size: int, step: int) -> Any:
     """The sum of overlapping windows is an `index_add`, which needs no float32 copy of them."""
-    if grad.dtype not in HALF_DTYPES or not (0 < 2 * step < size and -len(sizes) <= dim < len(sizes)):
+    if not (0 < 2 * step < size and -len(sizes) <= dim < len(sizes)):
         return None  # with two terms at most, PyTorch rounds once too
     dim %= len(sizes)
     windows = (sizes[dim] - size) // step + 1
@@ -35,44 +28,70 @@ def _unfold_backward(grad: torch.Tensor, sizes: Sequence[int], dim: int, size: i
     return indexing.index_add(result, dim, index, grad.movedim(-1, dim + 1).flatten(dim, dim + 1), out=result)
 
 
-def _addbmm(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> torch.Tensor | None:
-    """One product, with the batch as part of K. PyTorch rounds after each matrix."""
-    if a.dtype not in HALF_DTYPES or not (addend.dtype is a.dtype is b.dtype and a.dim() == b.dim() == 3):
+def nll_loss(
+    name: str,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The loss and the total weight, as the named operator returns them.
+
+    PyTorch sums the rows in half, in levels of 16. That loses a few ulps, and in float16 a mean overflows as
+    soon as the sum does: at 8,192 rows, with a loss of 8.
+    """
+    if reduction not in (_MEAN, _SUM) or x.dim() < 2 or target.numel() < 2:
         return None
-    if (len(a), a.shape[2]) != b.shape[:2] or not (a.numel() and b.numel()):
+    if weight is not None and (weight.dtype, weight.shape) != (x.dtype, x.shape[1:2]):
         return None
-    check_storages(addend, a, b)
+    check_storages(x, target, weight)
     try:
-        with dispatch.without_autocast():
-            return torch.addmm(addend, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
-    except RuntimeError:
-        return None  # for PyTorch to raise, in addbmm's words
+        # Unweighted, each row's loss is an element of `x`, negated, so nothing is rounded yet.
+        losses = cpu_kernel(aten_operator(name))(x, target, None, _NONE, ignore_index)[0].float()
+    except (RuntimeError, IndexError):
+        return None  # for PyTorch to raise, about the call as it was made
+    target = target.long()
+    counted = target != ignore_index
+    if weight is None:
+        total, total_weight = losses.sum(), counted.sum()
+    else:
+        weights = weight[target * counted].float().where(counted, 0)
+        total, total_weight = (losses * weights).sum(), weights.sum()
+    return (total / total_weight if reduction == _MEAN else total).to(x.dtype), total_weight.to(x.dtype)
 
 
-def _addbmm_into(addend: torch.Tensor, *factors: torch.Tensor, out: torch.Tensor, **scales: Any) -> Any:
-    return (
-        None if overlap_in_part(out, addend) else into(_addbmm, ["out"], addend, *factors, out=out, **scales)
-    )
+# While `torch.compile` traces an indexed sum, it is rewritten in float32, as Inductor does an embedding's
+# gradient. In-place `index_put_` and `index_add_` are not: a few additions would cost a pass over a table.
+def _are_traced(x: torch.Tensor, source: torch.Tensor) -> bool:
+    return type(x) in TRACING_TENSOR_TYPES and source.dtype is x.dtype
 
 
-def _addbmm_in_place(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> Any:
-    return into(_addbmm, ["out"], addend, a, b, out=addend, **scales) if addend.numel() else None
+def traced_index_put(
+    x: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor, accumulate: bool = False
+) -> torch.Tensor | None:
+    if not (accumulate and _are_traced(x, values)):
+        return None
+    return torch.ops.aten.index_put.default(x.float(), indices, values.float(), True).to(x.dtype)
 
 
-take_over(aten.native_layer_norm_backward.default, layer_norm.layer_norm_backward)
-take_over(aten.embedding_dense_backward.default, embedding.embedding_backward)
-take_over(private.BAG_BACKWARD, embedding.bag_backward)
-take_over(private.INDEX_PUT, indexing.index_put_)
-take_over(aten.put_.default, indexing.put_)
-take_over(aten.unfold_backward.default, _unfold_backward)
-for _name, _serve in (("index_add", indexing.index_add), ("index_reduce", indexing.index_reduce)):
-    take_over(getattr(aten, _name).default, _serve)
-    take_over(getattr(aten, _name).out, _serve)
-    take_over(getattr(aten, f"{_name}_").default, functools.partial(_in_place, _serve))
-for _loss in (aten.nll_loss_forward, aten.nll_loss2d_forward):
-    take_over_with_out(_loss.default, _loss.output, functools.partial(losses.nll_loss, _loss.default))
-take_over(aten.addbmm.default, _addbmm)
-take_over(aten.addbmm.out, _addbmm_into)
-take_over(aten.addbmm_.default, _addbmm_in_place)
-take_over(private.COALESCE, sparse.coalesce, dispatch.SPARSE_CPU_KEYS)
-take_over(private.TO_DENSE, sparse.to_dense, dispatch.SPARSE_CPU_KEYS)
+def traced_index_add(
+    x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **alpha: Any
+) -> torch.Tensor | None:
+    # For bfloat16, Inductor calls the operator, which is served.
+    if not _are_traced(x, source) or x.dtype is torch.bfloat16:
+        return None
+    return x.float().index_add(dim, index, source.float(), **alpha).to(x.dtype)
+
+
+def traced_scatter_add(
+    x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor
+) -> torch.Tensor | None:
+    if not _are_traced(x, source):
+        return None
+    return x.float().scatter_add(dim, index, source.float()).to(x.dtype)
+
+
+def traced_scatter_add_(x: torch.Tensor, *arguments: Any) -> torch.Tensor | None:
+    """PyTorch's own kernel widens the whole of `x` too."""
+    return None if (result := traced_scatter_add(x, *arguments)) is None else x.copy_(result)

@@ -8,10 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
-from .. import _compile_cache
-from .._process.interrupts import uninterrupted
-from .._process.lifetime import fork_safe_lock
-from . import overrides
+from .._process import fork_safe_lock, uninterrupted
+from . import hooks, table
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -44,11 +42,12 @@ class Switch:
     def _ask(self) -> _Request:
         request = _Request(self._state, threading.get_ident(), weakref.ref(self))
         with _lock:
-            if self._state and not overrides.is_installed():
-                _install_whole()
+            if self._state and not table.is_installed:
+                with uninterrupted():  # or an operator could stay unserved for good
+                    table.install()
             _forget_superseded()
             _requests.append(request)
-            overrides.active = self._state
+            hooks.active = self._state
         return request
 
     def __enter__(self) -> None:
@@ -83,12 +82,6 @@ class Switch:
         return switched
 
 
-def _install_whole() -> None:
-    """Ctrl-C in the middle of a registration would leave that operator unserved for good."""
-    with uninterrupted():
-        overrides.install()
-
-
 def _withdraw(request: _Request) -> None:
     """Undo a request, and its thread's later ones up to any open block, such as another coroutine's."""
     with _lock:
@@ -98,7 +91,7 @@ def _withdraw(request: _Request) -> None:
                     if later is not request and later.is_block and later.handle() is not None:
                         break
                     _requests.remove(later)
-        overrides.active = bool(_requests) and _requests[-1].state
+        hooks.active = bool(_requests) and _requests[-1].state
 
 
 def _forget_superseded() -> None:
@@ -126,7 +119,4 @@ def disable() -> Switch:
 
 
 def is_enabled() -> bool:
-    return overrides.active
-
-
-overrides.at_first_enable(lambda _: _compile_cache.depend_on("enabled", is_enabled))
+    return hooks.active

@@ -1,106 +1,138 @@
-"""`zeta` and the orthogonal polynomials, which `enable()` computes in float64 for half arguments."""
+"""Rarer operators, computed by PyTorch's kernels for a wider dtype, and rounded once."""
 
-import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from .._backends.storage import check_storages, overlap_in_part
+from .._backends.operands import check_storages
+from .._backends.strides import is_dense
 from .._formats import HALF_DTYPES, round_once
-from .._internals import autograd, dispatch
-from .._internals.operators import OpOverload
-from .._ops.tabulate import write_out
-from . import overrides
-from .recomputation import as_in_forward
+from .._internals import autograd, onednn
+from .._internals.dispatch import cpu_kernel, without_autocast
+from .._internals.operators import aten_operator
+from .._internals.tensors import suggested_format
+from .._sizes import ceil_div
 
-SERVED = (
-    "zeta",
-    *(f"{shifted}chebyshev_polynomial_{kind}" for shifted in ("", "shifted_") for kind in "tuvw"),
-    "hermite_polynomial_h",
-    "hermite_polynomial_he",
-    "laguerre_polynomial_l",
-    "legendre_polynomial_p",
-)
+# Of the inputs in a piece, unless that would leave a thread without an item.
+_PIECE_ELEMENTS = 1 << 20
+# Pooling windows that overlap no more than this, as in ResNet's 3 × 3 by 2, stay in PyTorch's half kernel.
+_FEW_TERMS = 4
 
 
-def _half_result_type(first: Any, second: Any) -> torch.dtype | None:
-    dtype = torch.result_type(first, second)
-    return dtype if dtype in HALF_DTYPES else None
+def in_float32(
+    name: str, only: Callable[..., bool] | None, batched: bool, /, *arguments: Any, **keywords: Any
+) -> Any:
+    """An operator that would sum in half, unless `only` says that this call would not.
+
+    If `batched`, items along every tensor's first dimension are separate, and a few are widened at a time.
+    """
+    if only and not only(*arguments, **keywords):
+        return None
+    kernel, dtype = cpu_kernel(aten_operator(name)), arguments[0].dtype
+    tensors = [x for x in (*arguments, *keywords.values()) if isinstance(x, torch.Tensor)]
+    if any(not x.numel() or (x.is_floating_point() and x.dtype is not dtype) for x in tensors):
+        return None
+    check_storages(*tensors)
+    # Without a batch, the first dimension can be one that is summed over, as in `fold`.
+    batched = batched and tensors[0].dim() > 2 and all(x.dim() and len(x) == len(tensors[0]) for x in tensors)
+    items = len(tensors[0]) if batched else 1
+    at_once = max(torch.get_num_threads(), _PIECE_ELEMENTS * items // sum(x.numel() for x in tensors))
+    results: list[torch.Tensor | None] = []
+    for first in range(0, items, at_once):
+        piece = slice(first, first + at_once) if items > at_once else ...
+        try:
+            with without_autocast():
+                parts = kernel(*(_widened(x, piece) for x in arguments), **keywords)
+        except (RuntimeError, IndexError, ValueError):
+            return None  # for PyTorch to raise, about the call as it was made
+        parts = parts if isinstance(parts, tuple) else (parts,)
+        if piece is ...:
+            results = [None if part is None else part.to(dtype) for part in parts]
+            break
+        results = results or [None if part is None else _for_all(part, items, dtype) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            if result is not None:
+                result[piece] = part
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def _widened(operand: Any) -> torch.Tensor:
+def _widened(argument: Any, piece: Any) -> Any:
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    part = argument[piece]
+    if part.dtype not in HALF_DTYPES:
+        return part
+    # Results follow the memory format that an input suggests, which closing its gaps could change.
+    has_gaps = not is_dense(part.shape, part.stride())
+    return part.to(torch.float32, memory_format=suggested_format(part) if has_gaps else torch.preserve_format)
+
+
+def _for_all(part: torch.Tensor, items: int, dtype: torch.dtype) -> torch.Tensor:
+    """Room for every item, each laid out as those of `part` are."""
+    item = torch.empty_like(part[0], device="meta")
+    return part.new_empty_strided((items, *item.shape), (item.numel(), *item.stride()), dtype=dtype)
+
+
+def windows_overlap(
+    dims: int, grad: torch.Tensor, x: torch.Tensor, size: Sequence[int], stride: Sequence[int], *rest: Any
+) -> bool:
+    """Whether many windows hold one element. A list of one number stands for every dimension."""
+    if not stride or min(stride) < 1:
+        return False
+    sizes, strides = ((list(numbers) * dims)[:dims] for numbers in (size, stride))
+    return math.prod(map(ceil_div, sizes, strides)) > _FEW_TERMS
+
+
+def dilated_windows_overlap(
+    dims: int,
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    *rest: Any,
+) -> bool:
+    """Dilated windows can interleave, whatever their stride."""
+    return windows_overlap(dims, grad, x, size, stride if set(dilation) == {1} else [1])
+
+
+def pooled_upward(dims: int, grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> bool:
+    """Adaptive pooling to a smaller size puts an element in two windows a dimension at most."""
+    return any(after > before for after, before in zip(grad.shape[-dims:], x.shape[-dims:], strict=False))
+
+
+def adds_segments(data: torch.Tensor, reduce: str, **others: Any) -> bool:
+    return reduce in ("sum", "mean")
+
+
+def has_exact_products(*arguments: Any) -> bool:
+    """Float32 products follow the precision flags, which must not cost float16 its bits."""
+    return not onednn.reduces_float32_products()
+
+
+def in_float64(name: str, first: Any, second: Any) -> torch.Tensor:
+    """An elementwise operator of two operands, of which one may be a number."""
+    check_storages(*(x for x in (first, second) if isinstance(x, torch.Tensor)))
+    return round_once(
+        aten_operator(name)(_doubled(first), _doubled(second)), torch.result_type(first, second)
+    )
+
+
+def _doubled(operand: Any) -> torch.Tensor:
     """A number is not rounded to half on the way: a degree of 257 would become 256."""
     if isinstance(operand, torch.Tensor):
         return operand.double()
     return torch.scalar_tensor(operand, dtype=torch.float64, device="cpu")
 
 
-def _as_tensors(first: Any, second: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """PyTorch wraps a number in a tensor, which reaches Python as a number that cannot be handed back.
-
-    It would be cast to the dtype of the computation, so a 0-d tensor of that dtype gives the same bits.
-    """
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return first, second
-    dtype = torch.result_type(first, second)
-    if not (dtype.is_floating_point or dtype.is_complex):
-        dtype = torch.get_default_dtype()
-
-    def wrapped(number: complex) -> torch.Tensor:
-        exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
-        if isinstance(number, int) and number > torch.iinfo(torch.int64).max:
-            exact = torch.uint64
-        return torch.tensor(number, dtype=exact, device="cpu").to(dtype)
-
-    return (first, wrapped(second)) if isinstance(first, torch.Tensor) else (wrapped(first), second)
-
-
-def _serve(functional: OpOverload, first: Any, second: Any, **out: Any) -> torch.Tensor | None:
-    if (dtype := _half_result_type(first, second)) is None:
+def recorded_zeta(x: Any, q: Any) -> torch.Tensor | None:
+    """With its derivative by q in float64: in −x ζ(x + 1, q), a half x + 1 would lose several digits."""
+    if not (autograd.is_transformed() or (isinstance(q, torch.Tensor) and q.requires_grad)):
         return None
-    for operand in (first, second):
-        if isinstance(operand, torch.Tensor):
-            check_storages(operand)
-            if out and overlap_in_part(out["out"], operand):
-                return None  # for PyTorch to refuse
-    result = round_once(functional(_widened(first), _widened(second)), dtype)
-    return write_out(result, **out) if out else result
-
-
-def _kernel(op: OpOverload, seat: overrides.Seat, keys: Any, first: Any, second: Any, **out: Any) -> Any:
-    """The overloads that take a number call these two, `default` and `out`."""
-    served = keys.raw_repr() == dispatch.DENSE_CPU_KEYS and as_in_forward(seat, overrides.active)
-    if served and (result := seat.serve(first, second, **out)) is not None:
-        return result
-    redispatch = dispatch.redispatcher(op)
-    return redispatch(keys & dispatch.AFTER_BACKEND_SELECT, *_as_tensors(first, second), **out)
-
-
-def _zeta_above_autograd(op: OpOverload, keys: Any, x: Any, q: Any) -> torch.Tensor:
-    """PyTorch's derivative by q is −x ζ(x + 1, q). In half, x + 1 alone would lose it several digits."""
-    transformed = autograd.is_transformed()
-    recorded = transformed or (isinstance(q, torch.Tensor) and q.requires_grad)
-    if recorded and as_in_forward(op, overrides.active) and (dtype := _half_result_type(x, q)):
-        exact = torch.special.zeta(_widened(x), _widened(q))
-        # Moved onto the rounded value by a constant, so that the cast is exact and autograd passes through.
-        correction = round_once(exact.detach(), dtype).double() - exact.detach()
-        return (exact + correction.nan_to_num(0, 0, 0)).to(dtype)
-    operands = _as_tensors(x, q) if op is torch.ops.aten.special_zeta.default else (x, q)
-    return dispatch.redispatcher(op)(dispatch.to_stock_autograd(keys), *operands)
-
-
-def _register(library: torch.library.Library) -> None:
-    for name in SERVED:
-        packet = getattr(torch.ops.aten, f"special_{name}")
-        for op in (packet.default, packet.out):
-            seat = overrides.Seat(op, functools.partial(_serve, packet.default))
-            dispatch.register_kernel(
-                library, op, functools.partial(_kernel, op, seat), "BackendSelect", with_keyset=True
-            )
-    for op in (torch.ops.aten.special_zeta.default, torch.ops.aten.special_zeta.self_scalar):
-        dispatch.register_kernel(
-            library, op, functools.partial(_zeta_above_autograd, op), "AutogradCPU", with_keyset=True
-        )
-
-
-overrides.at_first_enable(_register)
+    exact, dtype = torch.special.zeta(_doubled(x), _doubled(q)), torch.result_type(x, q)
+    # Moved onto the rounded value by a constant, so that the cast is exact and autograd passes through.
+    correction = round_once(exact.detach(), dtype).double() - exact.detach()
+    return (exact + correction.nan_to_num(0, 0, 0)).to(dtype)

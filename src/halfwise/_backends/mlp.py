@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from .._formats import HALF_DTYPES
-from .._internals.epilogue import relu_linear
+from .._internals.aten import relu_linear
 from .._internals.onednn import activated_linear
 from . import products, triton
 from .cpu import activation_backward as cpu
-from .cpu import stack
+from .cpu import mlp_inference
 from .cpu.gemm import Form, product
+from .operands import check_storages
 from .reference import activations as reference
 from .reference import products as reference_products
 from .reference.activations import ACTIVATIONS
-from .storage import check_storages
 
 
 def mlp(
@@ -49,7 +49,7 @@ def infer(
 ) -> torch.Tensor | None:
     """A shortcut to the output for dense CPU tensors, which need not have been checked. It may decline."""
     if x.dtype in HALF_DTYPES:
-        return stack.infer(products.as_one_matrix(x), weights, biases, activations)
+        return mlp_inference.infer(products.as_one_matrix(x), weights, biases, activations)
     return None
 
 

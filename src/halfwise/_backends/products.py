@@ -4,9 +4,8 @@ import torch
 
 from .._formats import HALF_DTYPES
 from .cpu.gemm import Form, product
-from .handover import check_memory
+from .operands import check_memory, check_storages
 from .reference import products as reference
-from .storage import check_storages
 
 
 def _is_dense_cpu(tensor: torch.Tensor) -> bool:

@@ -11,10 +11,9 @@ from .._regroup_plan.plan import Plan
 from .._regroup_plan.table import Integers
 from . import triton
 from .cpu import regroup as cpu
-from .handover import check_memory
+from .operands import address, check_memory, check_storages
 from .reference import regroup as reference
-from .resident import refuse_during_capture
-from .storage import address, check_storages
+from .tables import refuse_during_capture
 
 _host_copies = WeakIdKeyDictionary()
 

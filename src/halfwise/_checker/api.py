@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import __version__
-from .._process.interrupts import uninterrupted
+from .._process import uninterrupted
 from ..precision import NAMES
 from . import sites
 from .findings import Location

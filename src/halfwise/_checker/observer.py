@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._accelerate import overrides
+from .._accelerate import hooks, table
 from .._formats import HALF_DTYPES
 from .._internals import convolution, dispatch, interception, operators
 from .._internals.operators import OpOverload
@@ -16,14 +16,8 @@ from .sites import Sites
 from .state import Loan
 
 _UNIFORM = ("aten.rand", "aten.rand_like", "aten.uniform_")
-# The operator whose server to borrow, where that is not the call's own.
-_SERVED_AS: dict[OpOverload, OpOverload | None] = {
-    torch.ops.aten.convolution.default: convolution.FORWARD,
-    # The stock ones keep their sum in half, which is to be found.
-    **dict.fromkeys(
-        (torch.ops.aten.addbmm.default, torch.ops.aten.addbmm.out, torch.ops.aten.addbmm_.default)
-    ),
-}
+# The stock kernel keeps its sum in half, which is to be found.
+_NOT_BORROWED = "addbmm"
 
 
 class Observer(interception.DispatchMode):
@@ -93,13 +87,15 @@ class Observer(interception.DispatchMode):
 
 def _borrowed(call: Call) -> Any:
     """halfwise's kernel for a half product, in this thread alone. Stock ones can be 100 times slower."""
-    op = _SERVED_AS.get(call.op, call.op)
-    serve = None if op is None else overrides.servers.get(op)
-    if serve is None or overrides.active or not any(tensor.dtype in HALF_DTYPES for tensor in call.reals):
+    op = convolution.FORWARD if call.op is torch.ops.aten.convolution.default else call.op
+    if hooks.active or op not in table.served():
+        return None
+    override, form = table.served()[op]
+    if override.name == _NOT_BORROWED or not form.function or call.args[0].dtype not in override.dtypes:
         return None
     if not all(tensor.is_cpu and is_plain(tensor) for tensor in call.tensors):
         return None
-    return serve(*call.args, **call.kwargs)
+    return form.function(*call.args, **call.kwargs)
 
 
 dispatch.hide_from_dynamo(Observer.__torch_dispatch__)

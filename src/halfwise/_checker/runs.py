@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import precision
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._formats import FORMATS
 from .._internals.subclasses import plain
-from .._process.interrupts import interruptible
+from .._process import interruptible
 from ..precision._names import SETTINGS
 from .calls import is_real
 from .decisions import is_discrete

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._formats import FORMATS, HALF_DTYPES
 from .._internals import modules
 from .._internals.tensors import version_restored

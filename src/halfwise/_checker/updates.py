@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._formats import HALF_DTYPES, name_of
-from .._process.interrupts import interruptible
+from .._process import interruptible
 from . import failures, sites
 from .findings import Location, Severity, Site, Suspect, percent
 from .runs import Job, input_dtype

@@ -3,12 +3,14 @@
 PyTorch has no call that says so. But the region works through a hook on saved tensors, which holds its state.
 """
 
+import functools
 import inspect
 from typing import NamedTuple
 
 import torch
 
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+# The innermost pair of hooks on this thread's saved tensors, or None.
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
 class Place(NamedTuple):
@@ -19,7 +21,7 @@ class Place(NamedTuple):
 
 def current_place() -> Place | None:
     """In the innermost region, or None if this thread's saved tensors do not go to one."""
-    hooks = _top_hooks(True)
+    hooks = saved_tensor_hooks()
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     pack = inspect.unwrap(hooks[0])

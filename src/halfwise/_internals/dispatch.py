@@ -24,9 +24,7 @@ AFTER_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(torch._C.Dispat
 DENSE_CPU_KEYS: int = key_set("CPU", "BackendSelect").raw_repr()
 # The same for a COO tensor.
 SPARSE_CPU_KEYS: int = key_set("SparseCPU", "BackendSelect").raw_repr()
-# What is left of a dense call's keys below BackendSelect.
 _CPU_KEY_SET = key_set("CPU")
-CPU_KEYS: int = _CPU_KEY_SET.raw_repr()
 
 # Below view tracking too: a result that is a view of a temporary could not be changed in place.
 below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
@@ -80,10 +78,23 @@ def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(redispatcher(op), _CPU_KEY_SET)
 
 
-def to_stock_autograd(keys: Any) -> Any:
-    """From an AutogradCPU kernel, the keys that reach the kernel which it replaced.
+def continuation(op: OpOverload, key: str) -> tuple[Callable[..., Any], Any]:
+    """How a kernel on BackendSelect or AutogradCPU hands a call back: a function, and a mask for the keys."""
+    redispatch = redispatcher(op)
+    if key == "BackendSelect":
+        return redispatch, AFTER_BACKEND_SELECT
 
-    PyTorch registers one autograd kernel for every back end, so it is still there under AutogradOther.
-    """
-    # While tracing, `keys` also holds keys above autograd, which would lead back to the caller.
-    return (keys & AFTER_AUTOGRAD).add(torch._C.DispatchKey.AutogradOther)
+    # PyTorch registers one autograd kernel for every back end, so it is still there under AutogradOther.
+    def to_stock_autograd(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return redispatch(keys.add(torch._C.DispatchKey.AutogradOther), *arguments, **keywords)
+
+    # While tracing, the keys also hold some above autograd, which would lead back to the caller.
+    return to_stock_autograd, AFTER_AUTOGRAD
+
+
+def as_tensor(number: complex) -> torch.Tensor:
+    """Exactly. A tensor in which PyTorch has wrapped a number reaches a Python kernel as that number."""
+    exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    if isinstance(number, int) and number > torch.iinfo(torch.int64).max:
+        exact = torch.uint64
+    return torch.tensor(number, dtype=exact, device="cpu")

@@ -1,7 +1,7 @@
-"""Dispatch modes and function modes, through which code can watch every call."""
+"""Dispatch modes, function modes and the profiler, through which code can watch every call."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -45,3 +45,11 @@ def is_watched() -> bool:
 
 def function_modes() -> list[Any]:
     return _get_current_function_mode_stack()
+
+
+def profiled_as_products(count: int, rows: int, depth: int, columns: int) -> AbstractContextManager[object]:
+    """A block that the profiler records as a `bmm` of these sizes. It counts FLOPs only by such names."""
+    if not torch.autograd._profiler_enabled():
+        return nullcontext()
+    operands = [torch.empty(count, *shape, device="meta") for shape in ((rows, depth), (depth, columns))]
+    return torch._C._profiler._RecordFunctionFast("aten::bmm", operands)

@@ -1,5 +1,7 @@
 """Finding operators, and reading their schemas."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,7 @@ def operator(namespace: str, name: str) -> OpOverload:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+@functools.cache
 def aten_operator(name: str) -> OpOverload:
     return operator("aten", name)
 
@@ -62,6 +65,30 @@ def written_arguments(op: OpOverload) -> list[str]:
 
 def out_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def out_form(op: OpOverload) -> OpOverload | None:
+    """The overload that writes `op`'s results to `out` arguments, if it has a CPU kernel of its own."""
+    return next((each for each in _namesakes(op, name_of(op)) if out_names(each)), None)
+
+
+def in_place_form(op: OpOverload) -> OpOverload | None:
+    """The same for the overload that writes the result to the first argument."""
+    return next(_namesakes(op, f"{name_of(op)}_"), None)
+
+
+def _namesakes(op: OpOverload, name: str) -> Iterator[OpOverload]:
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+
+    for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+        overload = aten_operator(f"{name}.{schema.overload_name}")
+        if (
+            inputs(overload) == inputs(op)
+            and torch._C._dispatch_has_kernel(overload.name())
+            and has_kernel(overload, "CPU")
+        ):
+            yield overload
 
 
 class TensorArgument(NamedTuple):

@@ -24,6 +24,8 @@ _IN_MEMORY_BITS: int = key_set(
 
 # Where a tensor's storage starts. `data_ptr()` announces a write, at which a copy-on-write tensor is copied.
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+# Takes a shape, strides and a dtype. It passes the dispatcher by, and takes a third of `torch.empty`'s time.
+empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 # Channels-last or contiguous: what PyTorch's image operators take a tensor for.
 suggested_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
 
@@ -59,6 +61,11 @@ def _has_only(tensor: Tensor, key_bits: int) -> bool:
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether the tensor's class defines `__torch_dispatch__`."""
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def takes_custom_operators(x: Tensor) -> bool:
+    """Whether it is dense, and its class would pass on an operator that it does not know."""
+    return is_ordinary(x) or (x.layout is torch.strided and not x.is_nested and not has_own_dispatch(x))
 
 
 def times_changed(tensor: Tensor) -> int | None:

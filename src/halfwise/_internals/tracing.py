@@ -1,9 +1,10 @@
-"""What Dynamo and symbolic shapes need to be told, without importing either before it is in use."""
+"""What `torch.compile` needs to be told, without importing Dynamo before it is in use."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.compiler.config
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,3 +26,13 @@ def sizes_differ(first: int, second: int) -> bool:
         return True
     torch._check(first == second)
     return False
+
+
+def amend_in_every_thread(amend: Callable[[str], str]) -> None:
+    """From now on, whoever reads the tag gets `amend` of what was set.
+
+    A value that is set holds only in the thread that set it. PyTorch gives each module of settings a class
+    of its own, so this property shows in no other.
+    """
+    settings: Any = type(torch.compiler.config)
+    settings.cache_key_tag = property(lambda module: amend(module.__getattr__("cache_key_tag")))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .dispatch import key_set, redispatcher
+from .dispatch import as_tensor, key_set, redispatcher
 from .operators import OpOverload, is_view, operator
 
 KEY = "DeferredInit"
@@ -83,12 +83,7 @@ def continuation(op: OpOverload) -> Callable[..., Any]:
             return redispatch(keys & _BELOW, *arguments, **keywords)
         with unseen_by_torch_function(), unwatched():
             if not takes_numbers:  # such a tensor has escaped, as a constant of a TorchScript trace does
-                arguments = tuple(_as_tensor(x) if i in numbers else x for i, x in enumerate(arguments))
+                arguments = tuple(as_tensor(x) if i in numbers else x for i, x in enumerate(arguments))
             return op(*arguments, **keywords)
 
     return go_on
-
-
-def _as_tensor(number: complex) -> torch.Tensor:
-    exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
-    return torch.tensor(number, dtype=exact, device="cpu")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._formats import HALF_DTYPES
 from .._internals.modules import own_tensors
 from .keeper import Keeper

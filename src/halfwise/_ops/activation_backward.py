@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._backends import mlp as backend
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._backends.reference.activations import ACTIVATIONS, widened
 from .define import define_operator, total
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._backends.reference.activations import ACTIVATIONS
 from .._internals.tensors import is_ordinary
 from .activation_backward import check_activation

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._backends import products
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._backends.reference import products as reference
 from .._internals.tensors import is_ordinary
 from ..amp import register_autocast

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._backends import mlp as backend
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._backends.reference.activations import ACTIVATIONS
 from .._internals.tensors import is_ordinary
 from ..amp import register_autocast

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from .._backends import tabulated
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._formats import HALF_DTYPES
 from .define import call, define_operator, total
 

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._internals.autocast import BUILT_IN_DEVICE_TYPES, out_of_tree_device_type
 
 Policy: TypeAlias = torch.dtype | Literal["active", "promote"]

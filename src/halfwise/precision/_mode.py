@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-from .._process.interrupts import uninterrupted
+from .._process import uninterrupted
 from . import _state
 from ._names import settings_of
 

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._accelerate import overrides
+from .._accelerate import hooks
 from .._formats import round_to_bf32, round_to_tf32
-from .._internals import attention, convolution, dispatch, flags, operators
-from .._internals.epilogue import ACTIVATED_ADDMM
-from .._internals.operators import aten_operator
+from .._internals import dispatch, flags
+from .._internals.operators import OpOverload, aten_operator
 from . import _fused
 
 Kernel = Callable[..., Any]
@@ -24,12 +23,19 @@ Kernel = Callable[..., Any]
 # The positions of the two factors. An addend is not a factor, and keeps its bits.
 _MATMUL_FACTORS = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), (0, 1)),
-    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", ACTIVATED_ADDMM), (1, 2)),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), (1, 2)),
 }
 
 
 def emulate(on: bool) -> None:
-    overrides.divert(_detours() if on else {})
+    """Round the operands of float32 products on the CPU, or stop. `enable()` handles no such call."""
+    for op, function in _emulated().items():
+        if on:
+            hooks.set_handler(
+                op, hooks.BELOW_AUTOGRAD, [torch.float32], hooks.Handler(function, switched=False)
+            )
+        else:
+            hooks.remove_handler(op, hooks.BELOW_AUTOGRAD, torch.float32)
 
 
 def flags_take_effect(precision: str) -> bool:
@@ -101,19 +107,21 @@ def _stock_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 @functools.cache
-def _detours() -> dict[operators.OpOverload, overrides.Detour]:
+def _emulated() -> dict[OpOverload, Kernel]:
     partial = functools.partial
-    detours: dict[str, overrides.Detour] = {
+    functions: dict[str, Kernel] = {
+        "_convolution": partial(_product, "conv", (0, 1)),
+        "convolution_backward": _convolution_backward,
+        "_scaled_dot_product_flash_attention_for_cpu": partial(_unfused, "matmul", _fused.attention),
+        "_scaled_dot_product_flash_attention_for_cpu_backward": partial(
+            _unfused, "matmul", _fused.attention_backward
+        ),
         "mkldnn_rnn_layer": partial(_unfused, "rnn", _fused.lstm),
         "mkldnn_rnn_layer_backward": partial(_unfused, "rnn", _fused.lstm_backward),
     }
     for name, factors in _MATMUL_FACTORS.items():
         in_place = [f"{name}_"] if hasattr(torch.ops.aten, f"{name}_") else []
         for form in (name, f"{name}.out", *in_place):
-            detours[form] = partial(_product, "matmul", factors)
-    return {aten_operator(name): detour for name, detour in detours.items()} | {
-        convolution.FORWARD: partial(_product, "conv", (0, 1)),
-        convolution.BACKWARD: _convolution_backward,
-        attention.FORWARD: partial(_unfused, "matmul", _fused.attention),
-        attention.BACKWARD: partial(_unfused, "matmul", _fused.attention_backward),
-    }
+            functions[form] = partial(_product, "matmul", factors)
+    by_op = {aten_operator(name): function for name, function in functions.items()}
+    return {op: partial(function, dispatch.cpu_kernel(op)) for op, function in by_op.items()}

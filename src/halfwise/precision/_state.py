@@ -12,7 +12,7 @@ import torch
 from .._internals import autocast, flags
 from .._internals.flags import Flags
 from .._internals.onednn import is_enabled as is_onednn_enabled
-from .._process.lifetime import fork_safe_lock
+from .._process import fork_safe_lock
 from . import _cuda_autocast, _products
 from ._names import Settings
 

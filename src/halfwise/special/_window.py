@@ -6,7 +6,7 @@ import sys
 import torch
 from torch.autograd import forward_ad
 
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._formats import FORMATS, round_once
 from ._functions import i0e
 

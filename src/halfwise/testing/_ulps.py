@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._backends.handover import check_memory
+from .._backends.operands import check_memory
 from .._formats import FORMATS, ulp
 
 

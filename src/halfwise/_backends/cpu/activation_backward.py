@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..._sizes import ceil_div
-from ..storage import address
+from ..operands import address
 from . import isa as isas
 from .activations import times_slope
 from .isa import Isa

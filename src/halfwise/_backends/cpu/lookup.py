@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..._sizes import ceil_div
-from ..storage import address
+from ..operands import address
 from ..strides import lie_alike
 from . import isa as isas
 from .isa import Isa

@@ -13,7 +13,7 @@ import torch
 
 from ..._internals import onednn
 from ..._sizes import ceil_div
-from ..storage import address, address_to_write
+from ..operands import address, address_to_write
 from . import isa as isas
 from .activations import activate, times_slope
 from .gemm import Form, plan_product

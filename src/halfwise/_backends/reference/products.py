@@ -2,7 +2,7 @@
 
 import torch
 
-from ..handover import check_meta
+from ..operands import check_meta
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 
 from ..._formats import round_once
-from ..isolation import in_fresh_thread
-from ..resident import upload
+from ..tables import in_fresh_thread, upload
 
 # From a float64 vector to one of the same length.
 Formula = Callable[[torch.Tensor], torch.Tensor]

@@ -7,10 +7,10 @@ import torch
 from ..._formats import FORMATS, HALF_DTYPES
 from .. import triton
 from ..cpu import lookup as cpu
+from ..operands import check_storages
 from ..reference import lookup as reference
-from ..resident import lend
-from ..storage import check_storages
 from ..strides import elementwise_strides
+from ..tables import lend
 from .definition import Definition, find, has_float64
 
 

@@ -6,7 +6,7 @@ import uuid
 import numpy as np
 import torch
 
-from ..isolation import in_fresh_thread
+from ..tables import in_fresh_thread
 from .definition import PATTERNS, Definition, Formula
 
 # Every 61st input is evaluated a second time, at another position. A prime, to meet all kinds of pattern.

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...storage import address
+from ...operands import address
 from ..jit import F32, I8, I16, Pointer, Record, Value
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...._internals.attention import BACKWARD
-from ...storage import address
+from ...._internals.aten import ATTENTION_BACKWARD
+from ...operands import address
 from .. import isa as isas
 from ..isa import Isa
 from . import few_queries, gradients, many_queries
@@ -90,4 +90,4 @@ def _gradient_layouts(*inputs: Any) -> list[Any]:
     metas = [
         torch.empty_strided(shape, strides, dtype=dtype, device="meta") for dtype, shape, strides in inputs
     ]
-    return [(x.shape, x.stride()) for x in BACKWARD(*metas, 0.0, False)]
+    return [(x.shape, x.stride()) for x in ATTENTION_BACKWARD(*metas, 0.0, False)]

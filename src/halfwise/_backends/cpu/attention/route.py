@@ -3,7 +3,7 @@
 import torch
 
 from ...._formats import HALF_DTYPES
-from ...storage import check_storages
+from ...operands import check_storages
 from ..native import Work, is_tuned
 from . import launch
 from .arguments import Attention

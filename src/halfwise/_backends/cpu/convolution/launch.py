@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._formats import HALF_DTYPES
 from ...._internals import convolution as stock
 from ...._internals.onednn import is_enabled as is_onednn_enabled
-from ...storage import address, check_storages
+from ...operands import address, check_storages
 from ...strides import extent
 from .. import isa
 from ..native import Work, is_tuned
@@ -37,13 +36,11 @@ class _Plan(NamedTuple):
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor | None:
-    """`torch.convolution`, of dense CPU tensors.
+    """`torch.convolution`, of dense CPU tensors. Any settings after its own are flags for cuDNN.
 
-    None means that the call is PyTorch's: it is not half, is invalid or empty, or is faster there.
+    None means that the call is PyTorch's: it is invalid or empty, or is faster there.
     """
-    if input.dtype not in HALF_DTYPES:
-        return None
-    plan = _planned(_plan_forward, (input, weight), settings)
+    plan = _planned(_plan_forward, (input, weight), settings[:6])
     if plan is None or (result := plan.results[0]) is None:
         return None
     if bias is not None:
@@ -58,8 +55,6 @@ def backward(
     grad: Tensor, input: Tensor, weight: Tensor, bias_sizes: Sequence[int] | None, *others: Any
 ) -> tuple[Tensor | None, ...] | None:
     """`aten.convolution_backward`, likewise. The others are the settings, and which gradients are wanted."""
-    if input.dtype not in HALF_DTYPES:
-        return None
     plan = _planned(_plan_backward, (input, weight, grad), others)
     if plan is None:
         return None

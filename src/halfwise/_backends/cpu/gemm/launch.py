@@ -8,7 +8,7 @@ import torch
 
 from ...._formats import HALF_DTYPES
 from ...._internals.onednn import is_enabled as is_onednn_enabled
-from ...storage import address, address_to_write
+from ...operands import address, address_to_write
 from ...strides import extent
 from .. import isa
 from ..jit import Kernel

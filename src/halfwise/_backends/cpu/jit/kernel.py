@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from ...._process.interrupts import uninterrupted
-from ...._process.lifetime import fork_safe_lock
-from ...._process.memory import require_memory
+from ...._process import fork_safe_lock, require_memory, uninterrupted
 from ..isa import Isa
 from . import cache, compiler, threads
 from .control import Record, Variable, either, loop, repeat_while

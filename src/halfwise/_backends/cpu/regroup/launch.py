@@ -10,7 +10,7 @@ import torch
 from ...._formats import FLOAT32_AND_HALF
 from ...._regroup_plan.plan import CACHE_SIZE, Plan
 from ...._sizes import ceil_div
-from ...storage import address
+from ...operands import address
 from ...strides import extent
 from .. import isa
 from ..jit import CACHE_LINE, Schedule

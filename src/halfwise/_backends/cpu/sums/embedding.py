@@ -2,10 +2,9 @@
 
 import torch
 
-from ...._formats import HALF_DTYPES
+from ...._internals.aten import BAG_BACKWARD
 from ...._internals.dispatch import cpu_kernel
-from ...._internals.sums import BAG_BACKWARD
-from ...storage import check_storages
+from ...operands import check_storages
 from .indexing import INDEX_DTYPES
 from .rows import Combine, add_rows, all_below, are_rows, can_sort
 
@@ -15,11 +14,7 @@ _SUM, _MEAN, _MAX = range(3)
 def embedding_backward(
     grad: torch.Tensor, indices: torch.Tensor, rows: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> torch.Tensor | None:
-    if (
-        grad.dtype not in HALF_DTYPES
-        or indices.dtype not in INDEX_DTYPES
-        or not (grad.dim() and grad.numel())
-    ):
+    if indices.dtype not in INDEX_DTYPES or not (grad.dim() and grad.numel()):
         return None
     columns = grad.shape[-1]
     if grad.numel() != indices.numel() * columns:
@@ -46,12 +41,7 @@ def bag_backward(
     padding_idx: int = -1,
 ) -> torch.Tensor | None:
     """`bags` has the bag of each index, and `winners` the row of each maximum."""
-    if (
-        grad.dtype not in HALF_DTYPES
-        or grad.dim() != 2
-        or not grad.numel()
-        or mode not in (_SUM, _MEAN, _MAX)
-    ):
+    if grad.dim() != 2 or not grad.numel() or mode not in (_SUM, _MEAN, _MAX):
         return None
     if mode != _SUM and (weights is not None or not _is_index_vector(bag_sizes, len(grad))):
         return None

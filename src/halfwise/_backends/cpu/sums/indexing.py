@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from ...._formats import HALF_DTYPES
-from ...storage import address, address_to_write, check_storages
+from ...operands import address, address_to_write, check_storages
 from ...strides import extent, may_overlap_itself
 from .rows import Combine, add_rows, are_rows, can_sort
 
@@ -26,7 +25,7 @@ def index_add(
     alpha: Any = 1,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor | None:
-    if x.dtype not in HALF_DTYPES or type(alpha) not in (int, float) or not abs(alpha) <= _MAX_ALPHA:
+    if type(alpha) not in (int, float) or not abs(alpha) <= _MAX_ALPHA:
         return None
     return _along(x, dim, index, source, out, Combine.ADD, alpha)
 
@@ -41,7 +40,7 @@ def index_reduce(
     include_self: bool = True,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor | None:
-    if x.dtype not in HALF_DTYPES or reduce != "mean":
+    if reduce != "mean":
         return None
     return _along(x, dim, index, source, out, Combine.MEAN_WITH_TARGET if include_self else Combine.MEAN, 1)
 
@@ -70,17 +69,14 @@ def _along(
     if out is None:
         out = x.clone(memory_format=torch.contiguous_format)
     elif not out.is_set_to(x):
-        (out if out.numel() else out.resize_(x.shape)).copy_(x)
+        out.copy_(x)
     _accumulate(out, range(dim, dim + 1), source, index, combine, alpha)
     return out
 
 
 def _can_hold_result(out: torch.Tensor, x: torch.Tensor, *inputs: torch.Tensor) -> bool:
-    if out.dtype is not x.dtype:
-        return False
-    if not out.numel():  # PyTorch resizes it without a warning
-        return all(out.untyped_storage() is not other.untyped_storage() for other in (x, *inputs))
-    return out.shape == x.shape and _is_writable(out, inputs if out.is_set_to(x) else (x, *inputs))
+    fits = (out.dtype, out.shape) == (x.dtype, x.shape)
+    return fits and _is_writable(out, inputs if out.is_set_to(x) else (x, *inputs))
 
 
 def index_put_(
@@ -90,7 +86,7 @@ def index_put_(
     accumulate: bool = False,
     unsafe: bool = False,
 ) -> torch.Tensor | None:
-    if not accumulate or x.dtype not in HALF_DTYPES or values.dtype is not x.dtype or not x.numel():
+    if not accumulate or values.dtype is not x.dtype or not x.numel():
         return None
     given = [index for index in indices if index is not None]
     if not any(index.dtype in INDEX_DTYPES for index in given):
@@ -118,7 +114,7 @@ def index_put_(
 def put_(
     x: torch.Tensor, index: torch.Tensor, source: torch.Tensor, accumulate: bool = False
 ) -> torch.Tensor | None:
-    if not accumulate or x.dtype not in HALF_DTYPES or source.dtype is not x.dtype:
+    if not accumulate or source.dtype is not x.dtype:
         return None
     if index.dtype is not torch.int64 or index.numel() != source.numel():
         return None

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...._formats import HALF_DTYPES
 from ...._sizes import ceil_div
-from ...storage import address, check_storages
+from ...operands import address, check_storages
 from .. import isa as isas
 from ..isa import Isa
 from ..jit import (
@@ -118,7 +117,7 @@ def layer_norm_backward(
     wanted: Sequence[bool],
 ) -> tuple[torch.Tensor | None, ...] | None:
     """The gradients of the input, the weight and the bias, each only if `wanted`."""
-    if x.dtype not in HALF_DTYPES or not _is_valid(grad, x, tuple(shape), mean, rstd, weight, bias, wanted):
+    if not _is_valid(grad, x, tuple(shape), mean, rstd, weight, bias, wanted):
         return None
     check_storages(grad, x, mean, rstd, weight)
     kept_as, rows, columns = mean.dtype, mean.numel(), math.prod(shape)

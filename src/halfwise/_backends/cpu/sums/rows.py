@@ -12,7 +12,7 @@ import torch
 
 from ...._internals.dispatch import cpu_kernel
 from ...._sizes import ceil_div
-from ...storage import address
+from ...operands import address
 from .. import isa as isas
 from ..isa import Isa
 from ..jit import (

@@ -4,9 +4,8 @@ import math
 
 import torch
 
-from ...._formats import HALF_DTYPES
-from ...._internals.sums import stored_entries
-from ...storage import check_storages
+from ...._internals.aten import stored_entries
+from ...operands import check_storages
 from .rows import add_rows, all_below, can_sort
 
 
@@ -36,7 +35,7 @@ def to_dense(
 
 def _rows(x: torch.Tensor) -> torch.Tensor | None:
     """Each entry's index, with the sparse dimensions flattened. None if there is nothing to sum."""
-    if x.dtype not in HALF_DTYPES or x.is_coalesced() or not x.sparse_dim():
+    if x.is_coalesced() or not x.sparse_dim():
         return None
     indices, values = stored_entries(x)
     sizes = x.shape[: x.sparse_dim()]

@@ -11,7 +11,7 @@ import triton.language as tl
 from ...._formats import FLOAT32_AND_HALF
 from ...._regroup_plan.plan import CACHE_SIZE, Plan
 from ...._sizes import ceil_div
-from ...resident import lend
+from ...tables import lend
 from ..launch import VECTOR_BYTES, launch
 from . import operands
 from .kernel import regroup_pieces

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ...._regroup_plan.plan import CACHE_SIZE, Plan
-from ...resident import upload
+from ...tables import upload
 
 # A piece. Outputs are numbered after the inputs. A term is an input and the column where its run begins:
 # the first is held here, and `MORE_TERMS` is where the others begin in the same table.

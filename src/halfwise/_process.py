@@ -1,8 +1,10 @@
-"""Holding Ctrl-C back from a step that must not be left half done."""
+"""Keeping a step whole when the process forks, exits, runs short of memory or gets a Ctrl-C."""
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import mmap
 import os
 import signal
 import threading
@@ -10,6 +12,48 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that a fork waits for. The child would otherwise inherit it held, and its work half done."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+class _LastStep:
+    """Python lets go of its exit handlers once the last has run, and only then starts to shut down."""
+
+    def __init__(self, step: Callable[[], None]) -> None:
+        self._step, self._is_exiting = step, False
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:  # a forked child may drop the handlers without running them
+            self._step()
+
+
+def after_exit_handlers(step: Callable[[], None]) -> None:
+    """Unlike with `atexit.register`, after those that were registered earlier too."""
+    atexit.register(_LastStep(step))
+
+
+def has_memory(size: int) -> bool:
+    """Whether that much can be mapped. None of it is touched."""
+    try:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        return False
+    return True
+
+
+def require_memory(size: int, purpose: str) -> None:
+    if not has_memory(size):
+        raise MemoryError(f"halfwise: {purpose} needs {size >> 20} MiB of free memory, and there is less")
+
 
 _sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
 _SIGACTION_BYTES = 256  # more than its structure takes on any system

@@ -1,4 +1,4 @@
-"""A whole MLP from one cached plan. On a few rows, planning each layer would take longer than running it."""
+"""MLP inference from one cached plan. On a few rows, planning each layer takes longer than running it."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._internals import onednn
-from ..storage import address
+from ..operands import address
 from ..strides import contiguous_strides, extent
 from . import isa
 from .gemm import Form, Plan, plan_product

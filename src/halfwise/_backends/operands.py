@@ -1,8 +1,9 @@
-"""What must be true of a tensor before a kernel gets its address."""
+"""Checking a tensor before a kernel reads it, whether ours or PyTorch's, and finding its address."""
 
 import torch
 
-from .._internals.tensors import storage_address
+from .._internals.subclasses import plain
+from .._internals.tensors import is_in_memory, storage_address
 from .strides import extent, is_dense
 
 
@@ -28,7 +29,7 @@ def address_to_write(tensor: torch.Tensor, extent_bytes: int) -> int:
 
 
 def check_storages(*tensors: torch.Tensor | None) -> None:
-    """For dense tensors that PyTorch is about to read: its own kernels crash on a freed storage."""
+    """Raise if a dense tensor's storage has been freed or shrunk. PyTorch's kernels would crash on it."""
     for tensor in tensors:
         if tensor is not None:
             elements = tensor.numel() if tensor.is_contiguous() else extent(tensor.shape, tensor.stride())
@@ -55,3 +56,17 @@ def overlap_in_part(out: torch.Tensor, x: torch.Tensor) -> bool:
 def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
     """A view with one element of each dimension that only repeats it."""
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+def check_memory(*tensors: object) -> None:
+    """`check_storages` for arguments of any kind. On a GPU, a freed storage leaves the device unusable."""
+    if not torch.compiler.is_compiling():
+        check_storages(*map(plain, filter(is_in_memory, tensors)))
+
+
+def check_meta(caller: str, *tensors: torch.Tensor | None) -> None:
+    """Raise if only some operands are meta tensors. PyTorch would return uninitialised memory."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    if len({tensor.is_meta for tensor in given}) > 1:
+        devices = ", ".join(str(tensor.device) for tensor in given)
+        raise RuntimeError(f"{caller}: expected all tensors to be on one device, but they are on {devices}")

@@ -1,0 +1,110 @@
+"""The kernels that halfwise puts in PyTorch's dispatcher. Each picks a function by the call's dtype.
+
+A hook stays until exit, since removing one while another thread is inside it crashes the process. Most sit on
+the BackendSelect key, below autograd and autocast. There they see backward passes, `inference_mode` and
+compiled code, and can hand a call back without holding the GIL.
+"""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from .._internals import dispatch, operators
+from .._internals.checkpoint import saved_tensor_hooks
+from .._internals.operators import OpOverload
+from .._internals.subclasses import are_plain, call_plainly, plain
+from .._process import after_exit_handlers
+from .override import Function
+from .recomputation import as_in_forward
+
+BELOW_AUTOGRAD, ABOVE_AUTOGRAD = "BackendSelect", "AutogradCPU"
+
+# The switch.
+active = False
+
+
+class Handler(NamedTuple):
+    function: Function
+    keys: int | None = dispatch.DENSE_CPU_KEYS  # of the calls that it takes, or None for any
+    switched: bool = True  # whether it takes them only under `enable()`
+
+
+_handlers: dict[tuple[OpOverload, str], dict[torch.dtype, Handler]] = {}
+_libraries: list[torch.library.Library] = []
+_lock = threading.RLock()
+
+
+def set_handler(
+    op: OpOverload, key: str, dtypes: Iterable[torch.dtype], handler: Handler, promotes: bool = False
+) -> None:
+    """Send an operator's calls in these dtypes to `handler`, in place of any earlier one."""
+    with _lock:
+        if (op, key) not in _handlers:
+            _libraries[:] = _libraries or [dispatch.lasting_library("aten")]
+            handlers: dict[torch.dtype, Handler] = {}
+            hook = _hook(op, key, handlers, promotes)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+                dispatch.register_kernel(_libraries[0], op, hook, key, with_keyset=True)
+            _handlers[op, key] = handlers
+        _handlers[op, key].update(dict.fromkeys(dtypes, handler))
+
+
+def remove_handler(op: OpOverload, key: str, dtype: torch.dtype) -> None:
+    _handlers.get((op, key), {}).pop(dtype, None)
+
+
+def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promotes: bool) -> Function:
+    """Every call of `op` pays for this, on any device, so the usual cases call no other Python function."""
+    hand_back, onward = dispatch.continuation(op, key)
+    if promotes and [each.position for each in operators.tensor_arguments(op)][:2] == [0, 1]:
+        hand_back = functools.partial(_with_numbers_as_tensors, hand_back)
+    usual = () if promotes else (torch.Tensor, torch.nn.Parameter)
+    dtype_of: Callable[..., Any] = torch.result_type if promotes else lambda first, *_: first.dtype
+
+    def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        first = arguments[0]
+        dtype = first.dtype if type(first) in usual else dtype_of(*map(plain, arguments[:2]))
+        if handler := handlers.get(dtype):
+            function, wanted, switched = handler
+            is_on = not switched or (active if saved_tensor_hooks() is None else as_in_forward(hook, active))
+            if is_on and (wanted is None or keys.raw_repr() == wanted):
+                if not keywords and are_plain(map(type, arguments)):
+                    result = function(*arguments)
+                else:
+                    result = call_plainly(function, arguments, keywords)
+                if result is not None:
+                    return result
+        return hand_back(keys & onward, *arguments, **keywords)
+
+    return hook
+
+
+def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, **keywords: Any) -> Any:
+    """PyTorch wraps a number in a tensor, which reaches Python as a number that cannot be handed back.
+
+    It would be cast to the dtype of the computation, so a 0-d tensor of that dtype gives the same bits.
+    """
+    if not all(isinstance(x, torch.Tensor) for x in operands):
+        dtype = torch.result_type(*operands)
+        if not (dtype.is_floating_point or dtype.is_complex):
+            dtype = torch.get_default_dtype()
+        operands = tuple(
+            x if isinstance(x, torch.Tensor) else dispatch.as_tensor(x).to(dtype) for x in operands
+        )
+    return hand_back(keys, *operands, **keywords)
+
+
+def _remove_all() -> None:
+    """Once Python is shutting down, PyTorch aborts if a Python kernel returns a tensor."""
+    global active
+    active = False
+    while _libraries:
+        dispatch.remove(_libraries.pop())
+
+
+after_exit_handlers(_remove_all)

@@ -1,0 +1,111 @@
+"""How an override is declared, and the `out=` and in-place forms that follow from its declaration."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterator, Set
+from typing import Any, NamedTuple
+
+import torch
+
+from .._backends.operands import check_storages, overlap_in_part
+from .._internals import autograd, operators
+from .._internals.operators import OpOverload
+from .._internals.tensors import is_in_memory, takes_custom_operators
+from .._ops.tabulate import write_out
+
+# Takes the operator's arguments. Returns its result, or None to leave the call to PyTorch.
+Function = Callable[..., Any]
+
+
+class Out(enum.Enum):
+    """How a result gets into the tensor that the caller gave for it."""
+
+    COPIED = "if it has the result's dtype, and its shape or no elements"
+    CAST = "by the rules of PyTorch's elementwise operators, which cast and resize"
+    PASSED = "the function takes `out=`, and writes there itself"
+
+
+class Override(NamedTuple):
+    """One ATen operator that `enable()` serves, with its `out=` and in-place forms."""
+
+    name: str  # with its overload's, unless that is the default one
+    dtypes: Set[torch.dtype]  # of the first argument, for the calls to serve
+    # It runs below autograd, on dense CPU tensors of no subclass.
+    function: Function | None = None
+    # It runs above autograd, which records what it calls and not the operator. It may get traced tensors.
+    above_autograd: Function | None = None
+    out: Out = Out.COPIED
+    sparse: bool = False  # whether `function` takes a COO tensor instead
+    promotes: bool = False  # whether `dtypes` are the result's, of two operands that may be numbers
+
+
+class Form(NamedTuple):
+    """An overload of an override's operator, with the functions that serve it."""
+
+    op: OpOverload
+    function: Function | None
+    above_autograd: Function | None
+
+
+def forms(override: Override) -> Iterator[Form]:
+    """The declared overload, and each other form with a kernel of its own. The rest call one of these."""
+    op, below, above = operators.aten_operator(override.name), override.function, override.above_autograd
+    yield Form(op, below, above)
+    # Above autograd, only an elementwise operator can be put in place for the price of a copy.
+    if torch.Tag.pointwise not in op.tags:
+        above = None
+    if out_op := operators.out_form(op):
+        into = below and functools.partial(_into, override, out_op, operators.out_names(out_op))
+        yield Form(out_op, into, above and functools.partial(_traced_into, above))
+    if in_place_op := operators.in_place_form(op):
+        in_place = below and functools.partial(_in_place, override, in_place_op)
+        yield Form(in_place_op, in_place, above and functools.partial(_recorded_in_place, above))
+
+
+def _into(override: Override, op: OpOverload, names: list[str], /, *arguments: Any, **keywords: Any) -> Any:
+    """An `out` that PyTorch would refuse or warn of is left to it."""
+    function: Any = override.function
+    outs = [keywords.pop(name) for name in names]
+    if override.out is Out.PASSED and outs[0].numel():
+        return function(*arguments, **keywords, out=outs[0])
+    read = arguments if torch.Tag.pointwise in op.tags else arguments[:1]
+    if any(isinstance(x, torch.Tensor) and overlap_in_part(outs[0], x) for x in read):
+        return None
+    if (served := function(*arguments, **keywords)) is None:
+        return None
+    if override.out is Out.CAST:
+        return write_out(served, *outs)
+    pairs = list(zip(outs, served if isinstance(served, tuple) else (served,), strict=True))
+    if any(
+        out.dtype is not result.dtype or (out.numel() and out.shape != result.shape) for out, result in pairs
+    ):
+        return None
+    check_storages(*outs)
+    for out, result in pairs:
+        if not out.numel():
+            out.resize_(result.shape).as_strided_(result.shape, result.stride())
+        out.copy_(result)
+    return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _in_place(override: Override, op: OpOverload, x: torch.Tensor, /, *others: Any, **keywords: Any) -> Any:
+    # Unlike an `out`, an empty `x` must not be resized.
+    return _into(override, op, ["out"], x, *others, **keywords, out=x) if x.numel() else None
+
+
+def _traced_into(function: Function, /, *arguments: Any, out: torch.Tensor, **keywords: Any) -> Any:
+    """There is no derivative to record, but a tracer must see our operator, or Inductor writes its own."""
+    tensors = [x for x in (*arguments, out) if isinstance(x, torch.Tensor)]
+    if all(map(is_in_memory, tensors)) or not takes_custom_operators(out):
+        return None  # it is served below autograd
+    if (torch.is_grad_enabled() and autograd.any_requires_grad(*tensors)) or autograd.inside_forward_ad():
+        return None  # for PyTorch to refuse
+    result = function(*arguments, **keywords)
+    return None if result is None else write_out(result, out)
+
+
+def _recorded_in_place(function: Function, x: torch.Tensor, /, *others: Any, **keywords: Any) -> Any:
+    # The derivative needs the values that are about to be overwritten.
+    needs_input = x.requires_grad or autograd.inside_func_transform()
+    result = function(x.clone() if needs_input else x, *others, **keywords)
+    return None if result is None else x.copy_(result)
