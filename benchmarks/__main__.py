@@ -1,6 +1,7 @@
 """Run suites of the benchmark, and with --record rewrite results.json and the tables in the docs."""
 
 import argparse
+import functools
 import importlib
 import re
 import subprocess
@@ -9,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from halfwise._cli.timing import interleaved
+from halfwise._cli import timing
 
-from . import report
+from . import processes, report
 
 SUITES = sorted(path.stem for path in (Path(__file__).parent / "suites").glob("[a-z]*.py"))
 GPU_SUITES = ["mlp", "regroup", "special"]
@@ -19,7 +20,10 @@ GPU_SUITES = ["mlp", "regroup", "special"]
 
 def measure(suite, pattern, gpu=None):
     module = importlib.import_module(f"benchmarks.suites.{suite}")
-    waiting = {"synchronize": lambda: torch.cuda.synchronize(gpu)} if gpu else {}
+    interleaved = processes.interleaved
+    if gpu:
+        turn = functools.partial(timing.turn, synchronize=lambda: torch.cuda.synchronize(gpu))
+        interleaved = functools.partial(timing.interleaved, turn=turn)
     for table in module.gpu_tables(gpu) if gpu else module.tables():
         if not re.search(pattern, table.title):
             continue
@@ -28,7 +32,7 @@ def measure(suite, pattern, gpu=None):
         result |= {"unit": table.unit} if table.unit else {}
         print(f"\n{table.title}", flush=True)
         for case in table.cases:
-            seconds = case.measured or interleaved(case.contenders, case.seconds, case.warm_up, **waiting)
+            seconds = case.measured or interleaved(case.contenders, case.seconds, case.warm_up)
             rounded = {name: float(f"{value:.4g}") for name, value in seconds.items()}
             rows.append({"name": case.name, "flops": case.flops, "seconds": rounded})
             print(report.progress_line(rows[-1], table.targets, table.unit), flush=True)
@@ -59,7 +63,7 @@ def main():
     if unknown := ", ".join(sorted(set(options.suites) - set(available))):
         parser.error(f"no suite {unknown}{' for a GPU' if gpu else ''}; there are {', '.join(available)}")
     suites = options.suites or available
-    if len(suites) > 1:  # each in a process of its own, which `enable()` has not yet touched
+    if len(suites) > 1:  # each in a process of its own, so that none inherits another's memory or caches
         for suite in suites:
             flags = ["--only", options.only, "--device", options.device, *["--record"] * options.record]
             subprocess.run([sys.executable, "-m", "benchmarks", suite, *flags], check=True)

@@ -9,24 +9,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from halfwise._accelerate import hooks, table
-
 OURS, STOCK, COPY = "halfwise", "stock half", "plain copy"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # The share of a device copy's bandwidth that a GPU kernel should reach, if it only moves memory.
 GPU_BANDWIDTH_TARGET = 0.85
-
-
-def enabled(run):
-    """`run` under `hw.enable()`, by the bare flag: a `with` block's cost would show beside a short call."""
-    table.install()
-
-    def timed():
-        hooks.active = True
-        run()
-        hooks.active = False
-
-    return timed
 
 
 def backward_of(function, *inputs):

@@ -21,7 +21,7 @@ def fma_chains(job, task, scratch, target, chains, source):
     for _ in loop(0, job.turns):
         for total in totals:
             total.value = fma(factor, factor, total.value)
-    scratch.to(F32).store(sum((total.value for total in totals[1:]), totals[0].value))
+    scratch.result.store(sum((total.value for total in totals[1:]), totals[0].value))
 
 
 def peak_run(flops):
@@ -29,6 +29,7 @@ def peak_run(flops):
     target, threads = isa.current(), torch.get_num_threads()
     chains = target.tile_rows * target.tile_vectors
     # The cache's own digest covers only the package's sources.
-    compiled = fma_chains(target, chains, Path(__file__).read_text())
+    variant = chains, Path(__file__).read_text()
     turns = int(flops / (2 * chains * target.lanes * threads))
-    return lambda: compiled.launch(Schedule(threads, threads, 64), _Arguments(turns, 0.5))
+    schedule = Schedule(threads, threads, {"result": target.lanes})
+    return fma_chains.bind(schedule, _Arguments(turns, 0.5), target, *variant)

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from ..case import DTYPES, OURS, STOCK, Case, Table, enabled
+from ..case import DTYPES, OURS, STOCK, Case, Table
+from ..processes import enabled
 
 # Batch, heads, heads of keys, queries, keys and width; then the options.
 FEW_QUERIES = {

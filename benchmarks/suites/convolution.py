@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..case import DTYPES, OURS, STOCK, Case, Table, enabled
+from ..case import DTYPES, OURS, STOCK, Case, Table
+from ..processes import enabled
 
 # Stock half takes seconds for more than this.
 STOCK_FLOPS = 6e8

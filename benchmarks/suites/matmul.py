@@ -6,8 +6,9 @@ import torch
 
 import halfwise as hw
 
-from ..case import DTYPES, OURS, STOCK, Case, Table, enabled
+from ..case import DTYPES, OURS, STOCK, Case, Table
 from ..peak import peak_run
+from ..processes import enabled
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 
@@ -114,5 +115,5 @@ def tables():
             f"1 to 8 rows, weights larger than the caches, {name}", skinny(dtype), {"fp32": 1.8, **stock}
         )
         yield Table(f"16 to 128 rows, {name}", medium(dtype), {"fp32": 1.15, **stock})
-    for name, dtype in DTYPES.items():  # last, since from here on PyTorch's own calls pay for the hooks
+    for name, dtype in DTYPES.items():
         yield Table(f"Awkward shapes under enable(), {name}", awkward(dtype), stock)

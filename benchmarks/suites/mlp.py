@@ -9,7 +9,8 @@ from torch import nn
 
 import halfwise as hw
 
-from ..case import DTYPES, OURS, Case, Table, enabled
+from ..case import DTYPES, OURS, Case, Table
+from ..processes import enabled
 
 # Each stack's sizes and training batch.
 STACKS = {
@@ -71,7 +72,6 @@ def inference(against_fp32):
 
 
 def tables():
-    # First, since after any `enable()` the float32 layers pay for its hooks, which shows at batch 1.
     yield Table("Inference", inference(against_fp32=True), {"fp32": 1.1, "compiled fp32": 1.1})
     yield Table("Inference, against enable() alone", inference(against_fp32=False), {ENABLED: 1.0})
     yield Table("Forward and backward", training(autocast=False), {"fp32": 1.1, ENABLED: 1.0})

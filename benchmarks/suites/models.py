@@ -4,12 +4,10 @@ from functools import partial
 
 import torch
 
-import halfwise as hw
-from halfwise._cli.timing import interleaved
-
 from .. import workloads as w
 from ..audit import audit, errors
-from ..case import DTYPES, OURS, STOCK, Case, Table, enabled
+from ..case import DTYPES, OURS, STOCK, Case, Table
+from ..processes import enabled, interleaved
 
 # Stock half is timed once, and not in turns, if it takes this many times as long. It can take minutes.
 _FAR_SLOWER = 4
@@ -73,6 +71,11 @@ GROUPS = [
 ]
 
 
+def _warm_audit(step):
+    step.run()  # compiles
+    return audit(step)
+
+
 def timed_rows(rows, memory, error):
     """Also adds each row's figures to `memory` and `error`."""
     for name, build in rows.items():
@@ -80,9 +83,7 @@ def timed_rows(rows, memory, error):
         reference = audit(wide)
         for dtype_name, dtype in DTYPES.items():
             label, half = f"{name}, {dtype_name}", build(dtype)
-            with hw.enable():
-                half.run()  # compiles
-                ours = audit(half)
+            ours = enabled(half).apply(_warm_audit)
             stock = audit(half)
             peaks = {OURS: ours.peak_bytes, STOCK: stock.peak_bytes, "fp32": reference.peak_bytes}
             memory.append(Case(label, {}, measured={who: peak / 2**20 for who, peak in peaks.items()}))
@@ -96,7 +97,7 @@ def timed_rows(rows, memory, error):
             contenders = {OURS: enabled(half.run), "fp32": wide.run}
             if stock.seconds < _FAR_SLOWER * ours.seconds:
                 contenders[STOCK] = half.run
-            seconds = interleaved(contenders, seconds=3)
+            seconds = interleaved(contenders, 3)
             yield Case(label, {}, measured=seconds | {STOCK: seconds.get(STOCK, stock.seconds)})
 
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._cli.timing import interleaved
 
 from ..audit import peak_allocated
-from ..case import OURS, Case, Table, enabled
+from ..case import OURS, Case, Table
+from ..processes import enabled, interleaved
 from . import regroup, special, sums
 
 GROWTH = 10
@@ -82,15 +82,19 @@ BOUND_BY_MEMORY = {
 
 def compared(name, build, small, large, peer):
     """Time at the `large` size, beside that of as many calls at the `small` one as do the same work."""
-    seconds = interleaved({OURS: enabled(build(large)), peer: enabled(build(small))}, seconds=2)
+    seconds = interleaved({OURS: enabled(build(large)), peer: enabled(build(small))}, 2)
     return Case(name, {}, measured=seconds | {peer: large / small * seconds[peer]})
+
+
+def _peak(run):
+    return peak_allocated(run)[1]
 
 
 def timed_rows(memory):
     """Also adds each row's peaks to `memory`."""
     for name, build in ROWS.items():
         yield compared(name, build, 1, GROWTH, LINEAR)
-        large, small = (peak_allocated(enabled(build(growth)))[1] / 2**20 for growth in (GROWTH, 1))
+        large, small = (enabled(build(growth)).apply(_peak) / 2**20 for growth in (GROWTH, 1))
         memory.append(Case(name, {}, measured={OURS: large, LINEAR: GROWTH * small}))
 
 

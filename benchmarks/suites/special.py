@@ -9,7 +9,8 @@ import halfwise as hw
 from halfwise._backends.tabulated import Definition
 from halfwise.special._definitions import DEFINITIONS
 
-from ..case import COPY, DTYPES, GPU_BANDWIDTH_TARGET, OURS, STOCK, Case, Table, backward_of, enabled
+from ..case import COPY, DTYPES, GPU_BANDWIDTH_TARGET, OURS, STOCK, Case, Table, backward_of
+from ..processes import enabled
 
 ELEMENTS = 1 << 22
 # 256 MiB each way: more than a GPU's caches hold, and long enough to hide the host's part of a call.

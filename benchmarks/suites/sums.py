@@ -5,7 +5,8 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from ..case import DTYPES, OURS, STOCK, Case, Table, backward_of, enabled
+from ..case import DTYPES, OURS, STOCK, Case, Table, backward_of
+from ..processes import enabled
 
 FLOAT32 = "stock fp32"
 

@@ -5,6 +5,10 @@ def ceil_div(size: int, parts: int) -> int:
     return -(-size // parts)
 
 
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
 def share(size: int, parts: int, multiple: int) -> int:
     """The least multiple of `multiple` that covers `size` in `parts` pieces."""
     return ceil_div(size, parts * multiple) * multiple

@@ -8,6 +8,7 @@ import torch
 from halfwise._backends.cpu import convolution
 from halfwise._backends.cpu.convolution import passes, route
 from halfwise._backends.cpu.convolution.shapes import Settings, dense, describe
+from halfwise._backends.cpu.jit import Kernel
 from tests.accelerate.convolutions import Layer, assert_bounded, assert_exact, in_float64
 from tests.guarded import guard_scratch, guarded
 from tests.oracle import assert_equal
@@ -75,12 +76,11 @@ def guarded_scratch(monkeypatch):
 @pytest.fixture(params=["start", "end"])
 def guard(request, monkeypatch):
     """Results are guarded too, and start as NaN, so that an element that is not written shows."""
-    empty_strided = torch.empty_strided
 
-    def result(*layout, **keywords):
-        return guarded(empty_strided(*layout, **keywords).fill_(torch.nan), request.param)
+    def result(shape, strides, dtype):
+        return guarded(torch.empty_strided(shape, strides, dtype=dtype).fill_(torch.nan), request.param)
 
-    monkeypatch.setattr(torch, "empty_strided", result)
+    monkeypatch.setattr(convolution.launch, "empty_on_cpu", result)
     return lambda tensors: [
         tensor if tensor is None else guarded(tensor, request.param) for tensor in tensors
     ]
@@ -176,15 +176,8 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_sums(dtype, groups, lay
 
 def test_scratch_is_bounded_whatever_the_shape(isa, monkeypatch):
     """Planned, but neither compiled nor run."""
-    schedules, nothing = [], route.Launch(print, False, ())
-    monkeypatch.setattr(route, "_bind", lambda kernel, schedule, *_: schedules.append(schedule) or nothing)
-    for definition in (
-        "implicit.implicit",
-        "overlap_add.overlap_add",
-        "depthwise.filtered",
-        "depthwise.summed",
-    ):
-        monkeypatch.setattr(f"{convolution.__name__}.{definition}", lambda *variant: None)
+    schedules = []
+    monkeypatch.setattr(Kernel, "bind", lambda kernel, schedule, *rest: schedules.append(schedule))
     target = route.Target(torch.float16, isa, 1)
     for layer in HUGE:
         out, settings = describe(layer.input, layer.weight, Settings(*layer.settings))
@@ -197,7 +190,7 @@ def test_scratch_is_bounded_whatever_the_shape(isa, monkeypatch):
             passes.weight_gradient(image, features, weight, settings, target)
             passes.bias_gradient(features, target)
     assert len(schedules) >= 8 * len(HUGE)
-    assert max(schedule.scratch_bytes for schedule in schedules) < 6 << 20
+    assert max(4 * sum(schedule.scratch.values()) for schedule in schedules) < 6 << 20
 
 
 def test_the_judges_reject_a_second_rounding():

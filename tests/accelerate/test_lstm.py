@@ -155,8 +155,8 @@ def test_backward_does_not_need_the_switch_and_inputs_stay_as_they_were():
     before = state.clone()
     with hw.enable():
         output = model(x, tuple(state))[0]
-        [inside] = torch.autograd.grad(output.sum(), model.weight_hh_l0, retain_graph=True)
-    assert torch.equal(torch.autograd.grad(output.mul_(2).sum(), model.weight_hh_l0)[0], 2 * inside)
+        [inside] = torch.autograd.grad(output.sum(), model.bias_hh_l0, retain_graph=True)
+    assert torch.equal(torch.autograd.grad(output.mul_(2).sum(), model.bias_hh_l0)[0], 2 * inside)
     assert torch.equal(state, before)
 
 
@@ -207,3 +207,12 @@ def test_a_second_derivative_after_an_edit_that_stock_allows():
 
     exact = derivative(copy.deepcopy(model).double(), x.double())
     assert errors(hw.enable()(derivative)(model, x), exact).max() < 3 * torch.finfo(torch.float16).eps
+
+
+@hw.enable()
+def test_backward_uses_the_weights_of_forward_after_their_data_is_swapped():
+    model, x, _ = made(torch.bfloat16)
+    [expected], output = torch.autograd.grad(model(x.requires_grad_())[0].sum(), x), model(x)[0]
+    for parameter in model.parameters():
+        parameter.data = torch.zeros_like(parameter)
+    assert torch.equal(torch.autograd.grad(output.sum(), x)[0], expected)

@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfwise as hw
-from halfwise._backends.cpu.jit import Kernel
+from halfwise._backends.cpu.jit import Launch
 from tests.oracle import assert_product
 from tests.spies import calls_to
 from tests.tensors import laid_out
@@ -22,7 +22,7 @@ each_product = pytest.mark.parametrize("name", SHAPES)
 @pytest.fixture
 def launches(monkeypatch):
     """Grows by one whenever a kernel of ours runs."""
-    return calls_to(monkeypatch, Kernel, "_run")
+    return calls_to(monkeypatch, Launch, "__call__")
 
 
 def inputs(name, dtype):

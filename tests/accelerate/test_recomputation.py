@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import halfwise as hw
 from tests.fresh import run_python
+from tests.spies import Operators
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
 
@@ -129,3 +130,50 @@ def test_a_forward_pass_from_before_the_first_enable():
         output.sum().backward()
         assert layer.linear1.weight.grad.isfinite().all()
     """)
+
+
+def test_a_switch_between_two_calls_that_save_nothing():
+    def region(x):
+        with torch.no_grad():
+            with hw.disable():
+                theirs = torch.i0(x)
+            ours = torch.i0(x)
+        assert ours.lt(theirs).all()  # PyTorch's overflows early
+        return (x * 0 + theirs.isinf() - ours.isinf().long()).sin()
+
+    x, results = torch.full((4,), 90.0, dtype=BF16, requires_grad=True), []
+    with hw.enable():
+        checkpointed(recording(region, results), x).sum().backward()
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("inside", ["a region", "a hook"])
+@pytest.mark.parametrize("counted", [False, True])
+def test_what_is_nested_in_a_region_is_recomputed_alike_too(inside, counted):
+    lstm, results = LAYERS["lstm"](), []
+
+    def region(x):
+        if inside == "a region":
+            return checkpointed(lstm, x)
+        with torch.autograd.graph.save_on_cpu():
+            return lstm(x)
+
+    with hw.enable():
+        output = checkpointed(recording(region, results), inputs())
+    with FlopCounterMode(display=False) if counted else contextlib.nullcontext():
+        output.sum().backward()
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_gradient_taken_inside_a_region(layer):
+    model, results = LAYERS[layer](), []
+
+    def region(x):
+        return x * torch.autograd.grad(tree_leaves(model(x))[0].square().sum(), x)[0]
+
+    with hw.enable():
+        output = checkpointed(recording(region, results), inputs())
+        with Operators():
+            output.sum().backward()
+    assert torch.equal(results[0], results[-1])

@@ -1,6 +1,7 @@
 """What the host decides about a GPU, with stand-ins for the device."""
 
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -14,7 +15,7 @@ import torch
 
 from halfwise._backends import regroup, resident, triton
 from halfwise._backends.triton import availability
-from halfwise._cli.timing import interleaved
+from halfwise._cli.timing import interleaved, turn
 from tests.fresh import run_python
 from tests.gpu.devices import import_harness
 
@@ -145,7 +146,8 @@ def test_timing_waits_for_queued_work(monkeypatch):
     def synchronize():
         clock.host = max(clock.host, clock.device)
 
-    seconds = interleaved({"a": lambda: queue(0.002), "b": lambda: queue(0.006)}, synchronize=synchronize)
+    waiting = functools.partial(turn, synchronize=synchronize)
+    seconds = interleaved({"a": lambda: queue(0.002), "b": lambda: queue(0.006)}, turn=waiting)
     assert seconds == pytest.approx({"a": 0.002, "b": 0.006})
 
 

@@ -14,34 +14,32 @@ import halfwise as hw
 from halfwise._backends import cpu
 from halfwise._backends.cpu import isa as isas
 from halfwise._backends.cpu.jit import compiler
-from halfwise._backends.cpu.jit.kernel import Definition, Kernel
+from halfwise._backends.cpu.jit.kernel import Code, Kernel
 from tests.faults import jobs
 
 
 def _definitions():
     for found in pkgutil.walk_packages(cpu.__path__, f"{cpu.__name__}."):
         members = vars(importlib.import_module(found.name)).values()
-        yield from (member for member in members if isinstance(member, Definition))
+        yield from (member for member in members if isinstance(member, Kernel))
 
 
 KERNELS = {definition._emit.__name__: definition for definition in _definitions()}
 
 
 def variants(row, dtype):
-    """By kernel, those that the jobs ask for on this row. None is compiled or run."""
+    """By kernel, the buffers and variants that the jobs ask for on this row. None is compiled or run."""
     asked = collections.defaultdict(dict)
 
-    def record(definition, isa, variant):
-        asked[definition._emit.__name__][variant] = None
-        idle = Kernel(0, definition._fields)
-        idle._entry = lambda block: 0
-        return idle
+    def record(kernel, isa, buffers, variant):
+        asked[kernel._emit.__name__][buffers, variant] = None
+        return Code(lambda block: 0, "d" * len(kernel._fields))
 
     # Plans and kernels are cached by the row's identity, so no real call meets these.
     stand_in = dataclasses.replace(row)
     with (
         mock.patch.object(isas, "forced", stand_in),
-        mock.patch.object(Definition, "_load", record),
+        mock.patch.object(Kernel, "_load", record),
         hw.enable(),
     ):
         for name in jobs.JOBS:
@@ -49,12 +47,12 @@ def variants(row, dtype):
     return {name: list(found) for name, found in asked.items()}
 
 
-def assembly(name, row, variant):
+def assembly(name, row, buffers, variant):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = compiler.target_machine(row, f"{'aarch64' if row is isas.NEON else 'x86_64'}-unknown-linux-gnu")
     machine.set_asm_verbosity(True)  # LLVM then marks loops and spills in comments
-    return machine.emit_assembly(compiler.optimise(KERNELS[name].module(row, *variant), machine))
+    return machine.emit_assembly(compiler.optimise(KERNELS[name].module(row, buffers, variant), machine))
 
 
 class Loop(NamedTuple):

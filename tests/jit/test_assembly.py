@@ -29,6 +29,11 @@ DTYPES = [torch.float16, torch.bfloat16][: 1 + IS_FULL_SCALE]
 variants_for = functools.cache(variants)
 
 
+def blocked_product(row, dtype, a_order):
+    variant = Variant(dtype, dtype, dtype, a_order, Order.ACROSS_DEPTH)
+    return assembly("blocked", row, ("packed_b", "packed_a", "sums"), [variant])
+
+
 def row_name(row):
     return row.name
 
@@ -39,7 +44,7 @@ def row_name(row):
 def test_every_kernel(row, name, dtype):
     assert name in variants_for(row, dtype), "no job in tests/faults/jobs.py reaches this kernel"
     for variant in variants_for(row, dtype)[name][: None if IS_FULL_SCALE else 1]:
-        text = assembly(name, row, variant)
+        text = assembly(name, row, *variant)
         assert outside_symbols(text) <= {"memset", "memcpy"}, "it calls a helper that the process may lack"
         loops = inner_loops(text, PRODUCT[row])
         assert name in WITHOUT_SUMS or any(loop.products for loop in loops)
@@ -52,12 +57,12 @@ def test_every_kernel(row, name, dtype):
 @pytest.mark.parametrize("a_order", [Order.ALONG_DEPTH, Order.ACROSS_DEPTH], ids=lambda order: order.name)
 @pytest.mark.parametrize("row", isas.ISAS, ids=row_name)
 def test_the_register_tile(row, a_order):
-    text = assembly("blocked", row, [Variant(torch.bfloat16, a_order, Order.ACROSS_DEPTH)])
+    text = blocked_product(row, torch.bfloat16, a_order)
     assert max(inner_loops(text, PRODUCT[row])) == (RUN * row.tile_rows * row.tile_vectors, 0)
 
 
 def test_spills_and_helpers_are_found():
     crowded = dataclasses.replace(isas.BASELINE, tile_rows=9, converts_float16=True)
-    text = assembly("blocked", crowded, [Variant(torch.float16, Order.ALONG_DEPTH, Order.ACROSS_DEPTH)])
+    text = blocked_product(crowded, torch.float16, Order.ALONG_DEPTH)
     assert max(inner_loops(text, PRODUCT[isas.BASELINE])).spills
     assert "__extendhfsf2" in outside_symbols(text)

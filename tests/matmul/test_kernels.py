@@ -186,7 +186,7 @@ def test_scratch_is_bounded_whatever_the_shape(row):
         geometry = describe(Form.MM, a, b, None, None)[1]
         for route in (Route.BLOCKED, Route.DOTS, Route.SCALED_ROWS)[: 3 if m <= 8 else 1]:
             schedule = cut(geometry, route, threads, row)[1]
-            assert schedule.scratch_bytes < 6 * 2**20
+            assert 4 * sum(schedule.scratch.values()) < 6 * 2**20
             assert 1 <= schedule.workers <= threads
 
 

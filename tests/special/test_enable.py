@@ -169,3 +169,14 @@ assert not (changed := [pair for pair in pairs if pair[0] != pair[1]]), changed[
 
 def test_other_dtypes_and_disabled_calls_are_pytorchs_to_the_bit_and_the_error():
     run_python(UNCHANGED)
+
+
+@hw.enable()
+def test_an_exported_program_needs_no_halfwise():
+    class Bessel(torch.nn.Module):
+        def forward(self, x):
+            return torch.i0(x)
+
+    program = torch.export.export(Bessel(), (torch.ones(4).bfloat16(),)).run_decompositions()
+    called = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert called == [torch.ops.aten.i0.default]

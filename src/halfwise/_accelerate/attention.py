@@ -14,6 +14,7 @@ import torch
 from .._backends.cpu import attention
 from .._backends.cpu.attention import Attention, launch
 from .._backends.operands import check_storages, unexpanded
+from .._internals.dispatch import hide_from_dynamo
 from .._internals.interception import hidden_from_modes, profiled_as_products
 from . import fused
 
@@ -27,7 +28,9 @@ class _DroppedAttention(torch.autograd.Function):
         return out.to(call.query.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 4
         query, key, value, mask, kept, out, logsumexp = saved = ctx.saved_tensors
         causal, scale, kept_scale = ctx.settings
         call = None
@@ -40,10 +43,13 @@ class _DroppedAttention(torch.autograd.Function):
         call = call._replace(kept=kept.contiguous(), kept_scale=kept_scale)
         # PyTorch multiplies by the transposed keys, whose gradient stays so unless it is summed over groups.
         order = (0, 1, 3, 2) if key.shape[1] == query.shape[1] else (0, 1, 2, 3)
-        grad_key = torch.empty_permuted(key.shape, order, dtype=key.dtype, device="cpu")
-        results = query.new_empty(query.shape), grad_key, value.new_empty(value.shape)
-        with _profiled(call, products=4):
+        with hidden_from_modes(), _profiled(call, products=4):
+            grad_key = torch.empty_permuted(key.shape, order, dtype=key.dtype, device="cpu")
+            results = query.new_empty(query.shape), grad_key, value.new_empty(value.shape)
             return None, *launch.backward(call, grad, out, logsumexp.contiguous(), results)
+
+
+hide_from_dynamo(_DroppedAttention.backward)
 
 
 def _forward(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:

@@ -88,5 +88,8 @@ def power(x: Tensor, exponent: Any) -> Tensor | None:
 
 
 def recorded(name: str, x: Tensor) -> Tensor | None:
-    """A special function as halfwise's own operator, which autograd and tracers then record."""
-    return tabulate_op(x, name) if takes_custom_operators(x) else None
+    """A special function as halfwise's own operator, which autograd and `torch.compile` then record.
+
+    An exported program keeps PyTorch's operator, so that it runs without halfwise.
+    """
+    return tabulate_op(x, name) if takes_custom_operators(x) and not torch.compiler.is_exporting() else None

@@ -18,14 +18,11 @@ from .recomputation import as_in_forward
 
 def can_fuse(*tensors: torch.Tensor | None) -> bool:
     """A recomputation may get True under a dispatch mode, so a layer runs `hidden_from_modes`."""
-    return _are_plain(tensors) and as_in_forward(can_fuse, not interception.is_watched())
-
-
-def _are_plain(tensors: Sequence[torch.Tensor | None]) -> bool:
     if autograd.is_transformed():
         return False
     with interception.hidden_from_modes():
-        return all(x is None or (is_plain_cpu(x) and not autograd.has_tangent(x)) for x in tensors)
+        are_plain = all(x is None or (is_plain_cpu(x) and not autograd.has_tangent(x)) for x in tensors)
+    return are_plain and as_in_forward(can_fuse, not interception.is_watched())
 
 
 def needs_backward(*tensors: torch.Tensor) -> bool:
@@ -34,7 +31,8 @@ def needs_backward(*tensors: torch.Tensor) -> bool:
 
 def save_for_backward(ctx: Any, *tensors: torch.Tensor | None) -> None:
     ctx.save_for_backward(*tensors)
-    ctx.saved_as, ctx.is_checkpointed = _kinds(tensors), checkpoint.current_place() is not None
+    ctx.set_materialize_grads(False)  # where no gradient arrives, PyTorch passes none on
+    ctx.saved_as, ctx.is_checkpointed = _kinds(tensors), any(checkpoint.places())
 
 
 def _kinds(tensors: Sequence[torch.Tensor | None]) -> list[object]:
@@ -43,9 +41,7 @@ def _kinds(tensors: Sequence[torch.Tensor | None]) -> list[object]:
 
 def can_fuse_backward(ctx: Any, saved: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> bool:
     """Not for a pass that is recorded, batched or watched, nor if a hook gave back other kinds of tensor."""
-    if torch.is_grad_enabled() or interception.is_watched() or not _are_plain((*saved, *grads)):
-        return False
-    if _kinds(saved) != ctx.saved_as:
+    if torch.is_grad_enabled() or not can_fuse(*saved, *grads) or _kinds(saved) != ctx.saved_as:
         return False
     check_storages(*saved, *grads)
     return True
@@ -61,7 +57,8 @@ def gradients_of(
     """The `needed` gradients, by running `formula`, the layer in PyTorch's operators, under autograd."""
     recorded = torch.is_grad_enabled()
     # A mode that counts work sees this run only in place of a recomputation, which was hidden from it.
-    with torch.enable_grad(), nullcontext() if ctx.is_checkpointed else interception.hidden_from_modes():
+    hiding = nullcontext if ctx.is_checkpointed else interception.hidden_from_modes
+    with torch.inference_mode(False), torch.enable_grad(), hiding():
         # Views, so that a tensor which is given twice gets a gradient for each use.
         views = [
             x.view_as(x) if x.requires_grad else x.detach().requires_grad_(is_needed)

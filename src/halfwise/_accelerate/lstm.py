@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from .._backends import products
 from .._backends.cpu import lstm
 from .._backends.cpu.native import Work, is_tuned
 from .._backends.operands import check_storages
 from .._formats import HALF_DTYPES
 from .._internals import autograd, onednn
+from .._internals.dispatch import hide_from_dynamo
 from .._internals.interception import hidden_from_modes, profiled_as_products
 from .._internals.operators import OpOverload
 from .._internals.tensors import is_plain_cpu
@@ -56,29 +56,34 @@ class _Recurrence(torch.autograd.Function):
         return output, hidden, cell
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(grad is None for grad in given):
+            return (None,) * 7
         saved, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         hidden_before, cell_before, *inputs = saved
-        gates, _, _, weight, bias = inputs
+        gates, hidden, _, weight, bias = inputs
+        shapes = (*gates.shape[:-1], hidden.shape[1]), hidden.shape, hidden.shape
+        grads = [hidden.new_zeros(shape) if x is None else x for x, shape in zip(given, shapes, strict=True)]
         with torch.autocast("cpu", enabled=False):
             if not fused.can_fuse_backward(ctx, saved, grads):
                 formula = functools.partial(_unfused, ctx.steps, hidden_before)
                 return None, None, *fused.gradients_of(ctx, formula, inputs, needed, grads)
             # Memory that a hook gave back may be read-only, or in use.
             last_use = not autograd.keeps_graph() and gates.untyped_storage() is ctx.own_gates()
-            with _profiled(gates, products=1 + needed[3]):
+            with hidden_from_modes(), _profiled(gates):
                 gates, *state = lstm.backward(ctx.steps, grads, cell_before, last_use, gates, weight, bias)
-                rows, grad_weight = gates.flatten(0, -2), None
-                if needed[3] and ctx.by_rows:
-                    grad_weight = products.matmul(rows.t(), hidden_before)
-                elif needed[3]:
-                    grad_weight = products.matmul(hidden_before.t(), rows).t_()
+            rows, grad_weight = gates.flatten(0, -2), None
+            if needed[3]:
+                grad_weight = rows.t() @ hidden_before if ctx.by_rows else (hidden_before.t() @ rows).t_()
             return None, None, gates, *state, grad_weight, rows.sum(0) if needed[4] else None
 
 
-def _profiled(gates: Tensor, products: int = 1) -> AbstractContextManager[object]:
+hide_from_dynamo(_Recurrence.backward)
+
+
+def _profiled(gates: Tensor) -> AbstractContextManager[object]:
     columns = gates.shape[-1]
-    return profiled_as_products(products, gates.numel() // columns, columns // 4, columns)
+    return profiled_as_products(1, gates.numel() // columns, columns // 4, columns)
 
 
 def _unfused(steps: lstm.Steps, hidden_before: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,10 +111,9 @@ def _recur(
         with _profiled(gates):
             return lstm.forward(steps, gates, hidden, cell, weight, bias, keep=False)[:3]
     # As for `linear`, the gradient of a weight that is not contiguous is laid out by columns.
-    by_rows = weight.stride() == (weight.shape[1], 1) or weight.shape[1] == 1 < len(steps.sizes)
-    # PyTorch saves a state only for some gradients, and this weight only for a hidden state's.
-    if len(steps.sizes) == 1 and not hidden.requires_grad:
-        weight = weight.clone()
+    by_rows = weight.stride() == (weight.shape[1], 1) or weight.shape[1] == 1
+    # PyTorch saves a state only for some gradients, and a view of the weight, which outlasts a new `.data`.
+    weight = torch.ops.aten.alias(weight)
     return _Recurrence.apply(steps, by_rows, gates, hidden.clone(), cell.clone(), weight, bias)
 
 
@@ -133,8 +137,11 @@ def _layers(x: Tensor, sizes: list[int], network: _Network) -> tuple[Tensor, Ten
     return x, torch.stack([hidden for hidden, _ in last]), torch.stack([cell for _, cell in last])
 
 
-def _suits(x: Tensor, batch: int, network: _Network) -> bool:
+def _suits(x: Tensor, steps: int, batch: int, network: _Network) -> bool:
     """Whether the call is half, valid, not empty, and has no projections."""
+    # A single step has no sum over time, and PyTorch's operators then save less than the fused layer would.
+    if steps == 1 and torch.is_grad_enabled() and not onednn.takes_lstm(x.dtype):
+        return False
     state, directions = network.state, 1 + network.bidirectional
     tensors = (x, *state, *network.parameters)
     if x.dtype not in HALF_DTYPES or not fused.can_fuse(*tensors) or not 0 <= network.dropout <= 1:
@@ -160,7 +167,7 @@ def _padded(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor] | None:
     if x.dim() != 3 or x.dtype not in HALF_DTYPES or is_tuned(work, x.dtype):
         return None
     steps, batch = x.shape[1::-1] if batch_first else x.shape[:2]
-    if not _suits(x, batch, network):
+    if not _suits(x, steps, batch, network):
         return None
     output, hidden, cell = _layers(x.transpose(0, 1) if batch_first else x, [batch] * steps, network)
     return output.transpose(0, 1) if batch_first else output, hidden, cell
@@ -173,7 +180,7 @@ def _packed(x: Tensor, batch_sizes: Tensor, *arguments: Any) -> tuple[Tensor, Te
     if not sizes or sum(sizes) != len(x) or any(a < b for a, b in itertools.pairwise([*sizes, 1])):
         return None
     network = _Network(*arguments)
-    return _layers(x, sizes, network) if _suits(x, sizes[0], network) else None
+    return _layers(x, sizes, network) if _suits(x, len(sizes), sizes[0], network) else None
 
 
 def _is_ragged(batch_sizes: Tensor) -> bool:

@@ -4,22 +4,33 @@ The switch or the dispatch modes may have changed by then. Other kernels would s
 PyTorch refuses, or round otherwise, which can send a token to another expert.
 """
 
+from collections import Counter
 from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
-from .._internals.checkpoint import current_place
+from .._internals.checkpoint import places
 
-# For each region, by what was asked and the number of tensors saved by then.
-_answers: WeakKeyDictionary[object, dict[tuple[Hashable, int], bool]] = WeakKeyDictionary()
+# What was asked, and the number of tensors saved by then. That number keeps the two passes in step.
+_Moment = tuple[Hashable, int]
+
+_answers: WeakKeyDictionary[object, dict[_Moment, list[bool]]] = WeakKeyDictionary()  # by region
+_asked: WeakKeyDictionary[object, Counter[_Moment]] = WeakKeyDictionary()  # by recomputation
 
 
 def as_in_forward(question: Hashable, answer: bool) -> bool:
     """`answer`, except in a recomputation, which gets the answer that forward had at the same point."""
-    if (place := current_place()) is None:
-        return answer
-    answers, key = _answers.setdefault(place.region, {}), (question, place.tensors_saved)
-    if place.is_recomputed:
+    records = []
+    for region, run, tensors_saved, is_recomputed in places():
+        answers, moment = _answers.setdefault(region, {}), (question, tensors_saved)
+        if not is_recomputed:
+            records.append(answers.setdefault(moment, []))
+            continue
+        asked = _asked.setdefault(run, Counter())
         # A forward pass that asked nothing ran before the first `enable()`.
-        return answers.get(key, answer and bool(answers))
-    answers[key] = answer
+        given = answers.get(moment) or [answer and bool(answers)]
+        answer = given[min(asked[moment], len(given) - 1)]
+        asked[moment] += 1
+        break
+    for record in records:
+        record.append(answer)
     return answer

@@ -1,35 +1,50 @@
-"""Where a thread is in a region of `checkpoint(..., use_reentrant=False)`.
+"""Which regions of `checkpoint(..., use_reentrant=False)` a thread is in.
 
-PyTorch has no call that says so. But the region works through a hook on saved tensors, which holds its state.
+PyTorch has no call that says so. But a region works through a hook on saved tensors, which holds its state.
 """
 
 import functools
 import inspect
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
+_autograd: Any = torch._C._autograd
 # The innermost pair of hooks on this thread's saved tensors, or None.
-saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+saved_tensor_hooks: Callable[[], Any] = functools.partial(_autograd._top_saved_tensors_default_hooks, True)
 
 
 class Place(NamedTuple):
     region: object  # the same in the forward pass and in each recomputation
-    tensors_saved: int  # so far in this pass
+    run: object  # another for each of those
+    tensors_saved: int  # so far in this run
     is_recomputed: bool
 
 
-def current_place() -> Place | None:
-    """In the innermost region, or None if this thread's saved tensors do not go to one."""
-    hooks = saved_tensor_hooks()
-    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
-        return None
-    pack = inspect.unwrap(hooks[0])
-    state = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
-    if "frame" in state:
-        frame = state["frame"].cell_contents
-        return Place(frame, len(frame.weak_holders), False)
-    if "target_frame_ref" in state:
-        frame = state["target_frame_ref"].cell_contents()
-        return Place(frame, frame.recomp_counter[state["gid"].cell_contents], True)
-    return None
+def places() -> Iterator[Place]:
+    """In each region, from the innermost."""
+    for pack, _ in _all_hooks():
+        if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+            continue
+        hook = inspect.unwrap(pack)
+        state = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+        if "frame" in state:
+            frame = state["frame"].cell_contents
+            yield Place(frame, pack, len(frame.weak_holders), False)
+        elif "target_frame_ref" in state:
+            frame = state["target_frame_ref"].cell_contents()
+            yield Place(frame, pack, frame.recomp_counter[state["gid"].cell_contents], True)
+
+
+def _all_hooks() -> list[Any]:
+    """Only the top of their stack can be read."""
+    popped = []
+    try:
+        while hooks := saved_tensor_hooks():
+            _autograd._pop_saved_tensors_default_hooks()
+            popped.append(hooks)
+    finally:
+        for hooks in reversed(popped):
+            _autograd._push_saved_tensors_default_hooks(*hooks)
+    return popped

@@ -16,7 +16,8 @@ class Isa:
     needs: tuple[str, ...]  # CPU features, as LLVM names them
     converts_float16: bool  # without it, LLVM would call helpers that the process may lack
     lanes: int  # float32 values in a vector
-    tile_rows: int  # the blocked product's register tile is tile_rows × tile_vectors
+    microkernel: str  # the blocked product's innermost step, by its name in gemm/tile.py
+    tile_rows: int  # its register tile is tile_rows × tile_vectors
     tile_vectors: int
     depth: int  # K of a packed block
     block_columns: int  # N of a packed block of B
@@ -33,16 +34,16 @@ _X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx51
 # A packed block of B (depth × block_columns floats) takes at most half of its family's smallest L2.
 # fmt: off
 # 12 × 2 sums, 2 vectors of B and a broadcast of A take 27 of 32 registers.
-AVX512 = Isa("avx512", "x86-64-v4", _X86_64_V4, True,
+AVX512 = Isa("avx512", "x86-64-v4", _X86_64_V4, converts_float16=True, microkernel="broadcast",
              lanes=16, tile_rows=12, tile_vectors=2, depth=384, block_columns=128, dot_accumulators=24)
 # 6 × 2 sums, 2 vectors of B and a broadcast of A take 15 of 16 registers.
-AVX2 = Isa("avx2", "x86-64-v3", _X86_64_V3, True,
+AVX2 = Isa("avx2", "x86-64-v3", _X86_64_V3, converts_float16=True, microkernel="broadcast",
            lanes=8, tile_rows=6, tile_vectors=2, depth=256, block_columns=128, dot_accumulators=12)
 # 6 × 4 sums and 4 vectors of B leave 4 of 32 registers for values of A.
-NEON = Isa("neon", "generic", (), True,
+NEON = Isa("neon", "generic", (), converts_float16=True, microkernel="by lane",
            lanes=4, tile_rows=6, tile_vectors=4, depth=256, block_columns=128, dot_accumulators=16)
 # Without FMA each product needs a register too: 4 × 2 sums, 2 of B, 1 of A and that one take 12 of 16.
-BASELINE = Isa("baseline", "", (), False,
+BASELINE = Isa("baseline", "", (), converts_float16=False, microkernel="broadcast",
                lanes=4, tile_rows=4, tile_vectors=2, depth=256, block_columns=128, dot_accumulators=8)
 # fmt: on
 

@@ -21,12 +21,11 @@ from .jit import (
     Pointer,
     Record,
     Schedule,
+    Scratch,
     Value,
     kernel,
-    load_floats,
     loop,
     minimum,
-    store_floats,
     vector_of,
     when,
 )
@@ -66,7 +65,8 @@ def _entries(table: Pointer, x: Pointer, lanes: int) -> Value:
 
 
 @kernel(_Call)
-def look_up_values(job: Record, task: Value, scratch: Pointer, isa: Isa) -> None:
+def look_up_values(job: Record, task: Value, scratch: Scratch, isa: Isa) -> None:
+    """out = table[x]"""
     table, x, out = (Pointer(start, I16) for start in (job.table, job.x, job.out))
     first, whole, end = _span(job, task, _VALUES_AT_ONCE)
     for i in loop(first, whole, _VALUES_AT_ONCE):
@@ -76,17 +76,18 @@ def look_up_values(job: Record, task: Value, scratch: Pointer, isa: Isa) -> None
 
 
 @kernel(_Call)
-def scale_by_derivatives(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+def scale_by_derivatives(job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
+    """out = grad · table[x]"""
     table = Pointer(job.table, F64)
-    x, grad, out = (Pointer(start, I16) for start in (job.x, job.grad, job.out))
+    x, grad, out = Pointer(job.x, I16), Pointer(job.grad, dtype), Pointer(job.out, dtype)
 
     def step(i: Value, count: Value | None = None) -> None:
         if count is None:
             slopes = _entries(table, x + i, isa.lanes)
         else:
             slopes = vector_of([table[x[i + minimum(count - 1, lane)].to(I64)] for lane in range(isa.lanes)])
-        products = load_floats(grad + i, dtype, isa, count).to(F64) * slopes
-        store_floats(out + i, _rounded_to_odd(products), dtype, isa, count)
+        products = (grad + i).load(isa.lanes, count).to(F64) * slopes
+        (out + i).store(_rounded_to_odd(products), count)
 
     first, whole, end = _span(job, task, isa.lanes)
     for i in loop(first, whole, isa.lanes):
@@ -109,9 +110,8 @@ def values(table: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Ten
     """`table[x]`, into a new, dense `out`. The table has a 16-bit entry for each pattern."""
     _prepare(out)
     x = _laid_out_like(out, x, spare=out)
-    compiled = look_up_values(isas.current())
     call = _Call(table.data_ptr(), address(x), 0, out.data_ptr(), out.numel())
-    compiled.launch(_schedule(call), call)
+    look_up_values.bind(_schedule(call), call, isas.current())()
     return out
 
 
@@ -122,9 +122,8 @@ def scaled_derivatives(
     _prepare(out)
     grad = _laid_out_like(out, grad, spare=out)
     x = _laid_out_like(out, x, spare=None if grad is out else out)
-    compiled = scale_by_derivatives(isas.current(), x.dtype)
     call = _Call(table.data_ptr(), address(x), address(grad), out.data_ptr(), out.numel())
-    compiled.launch(_schedule(call), call)
+    scale_by_derivatives.bind(_schedule(call), call, isas.current(), x.dtype)()
     return out
 
 

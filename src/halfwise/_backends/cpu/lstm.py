@@ -20,21 +20,20 @@ from .gemm import Form, plan_product
 from .isa import Isa
 from .jit import (
     F32,
-    I16,
+    Kernel,
+    Launch,
     Pointer,
     Record,
     Schedule,
+    Scratch,
     Value,
     fma,
     kernel,
-    load_floats,
     loop,
     minimum,
-    store_floats,
     vectors,
     when,
 )
-from .jit.kernel import Definition
 
 # About 3 µs of work, which repays waking a thread.
 _TASK_CELLS = 2048
@@ -80,7 +79,7 @@ class _Cells(NamedTuple):
 
 
 def _cells(job: Record, task: Value, dtype: torch.dtype, isa: Isa) -> Iterator[_Cells]:
-    sums, bias = Pointer(job.gates, I16), Pointer(job.bias, F32)
+    sums, bias = Pointer(job.gates, dtype), Pointer(job.bias, F32)
     for row in loop(task * job.task_rows, minimum((task + 1) * job.task_rows, job.rows)):
         for column, present in vectors(job.width, isa.lanes):
             columns = [job.width * gate + column for gate in range(4)]
@@ -88,7 +87,7 @@ def _cells(job: Record, task: Value, dtype: torch.dtype, isa: Isa) -> Iterator[_
             gates = [
                 activate(
                     name,
-                    load_floats(sums + place, dtype, isa, present) + (bias + each).load(isa.lanes, present),
+                    (sums + place).load(isa.lanes, present) + (bias + each).load(isa.lanes, present),
                 )
                 for name, place, each in zip(_GATES, places, columns, strict=True)
             ]
@@ -96,30 +95,28 @@ def _cells(job: Record, task: Value, dtype: torch.dtype, isa: Isa) -> Iterator[_
 
 
 @kernel(_Step, _Size)
-def step_forward(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+def step_forward(job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
+    """cell = keep · cell + admit · candidate, and hidden = emit · tanh(cell)."""
     for at, present, _, (admit, keep, candidate, emit) in _cells(job, task, dtype, isa):
-        hidden, cell = Pointer(job.hidden, I16) + at, Pointer(job.cell, F32) + at
+        hidden, cell = Pointer(job.hidden, dtype) + at, Pointer(job.cell, F32) + at
         before = cell.load(isa.lanes, present)
         with when(job.cell_before != 0):
             (Pointer(job.cell_before, F32) + at).store(before, present)
-            (Pointer(job.extra, I16) + at).store(hidden.load(isa.lanes, present), present)
+            (Pointer(job.extra, dtype).bits + at).store(hidden.bits.load(isa.lanes, present), present)
         after = fma(keep, before, admit * candidate)
         cell.store(after, present)
         emitted = emit * activate("tanh", after)
-        for target in (hidden, Pointer(job.output, I16) + at):
-            store_floats(target, emitted, dtype, isa, present)
+        for target in (hidden, Pointer(job.output, dtype) + at):
+            target.store(emitted, present)
 
 
 @kernel(_Step, _Size)
-def step_backward(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+def step_backward(job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
+    """From the gradients of a step's hidden state and cell, those of its gates and of the cell before."""
     for at, present, places, (admit, keep, candidate, emit) in _cells(job, task, dtype, isa):
-        later, own = (
-            load_floats(Pointer(x, I16) + at, dtype, isa, present) for x in (job.hidden, job.output)
-        )
-        before, cell = (
-            (Pointer(job.cell_before, F32) + at).load(isa.lanes, present),
-            Pointer(job.cell, F32) + at,
-        )
+        later, own = ((Pointer(x, dtype) + at).load(isa.lanes, present) for x in (job.hidden, job.output))
+        before = (Pointer(job.cell_before, F32) + at).load(isa.lanes, present)
+        cell = Pointer(job.cell, F32) + at
         squashed = activate("tanh", fma(keep, before, admit * candidate))
         grad_hidden = later + own
         grad_cell = fma(times_slope("tanh", grad_hidden, squashed), emit, cell.load(isa.lanes, present))
@@ -128,7 +125,7 @@ def step_backward(job: Record, task: Value, scratch: Pointer, isa: Isa, dtype: t
         for name, place, grad, gate in zip(
             _GATES, places, grads, (admit, keep, candidate, emit), strict=True
         ):
-            store_floats(Pointer(job.extra, I16) + place, times_slope(name, grad, gate), dtype, isa, present)
+            (Pointer(job.extra, dtype) + place).store(times_slope(name, grad, gate), present)
 
 
 def forward(
@@ -212,14 +209,12 @@ def _multiplier(
     return lambda i, j: plan.run(a_at(i), b_at, out_at(j), out_at(j) if adding else 0)
 
 
-def _pass(step: Definition, rows: int, hidden: torch.Tensor) -> Callable[..., None]:
+def _pass(step: Kernel, rows: int, hidden: torch.Tensor) -> Launch:
     return _bound(step, rows, hidden.shape[1], hidden.dtype, isas.current(), torch.get_num_threads())
 
 
 @functools.lru_cache(maxsize=256)
-def _bound(
-    step: Definition, rows: int, width: int, dtype: torch.dtype, isa: Isa, threads: int
-) -> Callable[..., None]:
+def _bound(step: Kernel, rows: int, width: int, dtype: torch.dtype, isa: Isa, threads: int) -> Launch:
     task_rows = ceil_div(_TASK_CELLS, width)
     tasks = ceil_div(rows, task_rows)
-    return step(isa, dtype).bind(Schedule(tasks, min(tasks, threads)), _Size(rows, task_rows, width))
+    return step.bind(Schedule(tasks, min(tasks, threads)), _Size(rows, task_rows, width), isa, dtype)

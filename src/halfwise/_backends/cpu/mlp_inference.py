@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ..._internals import onednn
+from ..._internals.tensors import empty_on_cpu
 from ..operands import address
-from ..strides import contiguous_strides, extent
+from ..strides import extent
 from . import isa
 from .gemm import Form, Plan, plan_product
 
-_CPU = torch.device("cpu")
 # Larger layers gain nothing here, and are better freed one by one.
 _MAX_HIDDEN_BYTES = 1 << 17
 
@@ -31,7 +31,7 @@ def infer(
         return None
     plans, offsets, hidden_type = stack
     # The output has a storage of its own, so that it does not keep the hidden layers alive.
-    out = torch.empty(size=plans[-1].shape, dtype=x.dtype, device=_CPU)
+    out = empty_on_cpu(plans[-1].shape, plans[-1].strides, x.dtype)
     hidden = hidden_type()
     source, hidden_at = address(x, plans[0].extents[0]), ctypes.addressof(hidden)
     for plan, offset, weight, bias in zip(plans, offsets, weights, biases, strict=True):
@@ -59,7 +59,7 @@ def _plan(
         plan = plan_product(Form.LINEAR, x, weight, bias, None, activation, target, threads, use_onednn)
         if plan is None:
             return None
-        x = (x[0], plan.shape, contiguous_strides(plan.shape))
+        x = (x[0], plan.shape, plan.strides)
         plans.append(plan)
-        ends.append(ends[-1] + 2 * extent(*x[1:]))
+        ends.append(ends[-1] + x[0].itemsize * extent(*x[1:]))
     return (plans, [*ends[:-2], None], ctypes.c_char * ends[-2]) if ends[-2] <= _MAX_HIDDEN_BYTES else None

@@ -1,11 +1,12 @@
 """What the attention kernels are told. Tensors are [batch, head, row, ...], and strides count elements."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ...operands import address
-from ..jit import F32, I8, I16, Pointer, Record, Value
+from ..gemm.pack import Block
+from ..jit import I8, Number, Pointer, Record, Value
 
 
 class Inputs(NamedTuple):
@@ -99,24 +100,41 @@ class Head(NamedTuple):
     """One query head of one item, in generated code."""
 
     job: Record
+    variant: Variant
     batch: Value
     number: Value
 
-    def row(self, name: str, row: Value, element: Any = I16) -> Pointer:
+    def row(self, name: str, row: Number, dtype: torch.dtype | None = None) -> Pointer:
         """Of a tensor whose address and three strides are among the kernel's arguments."""
         head = self.number // self.job.group if name.endswith(("key", "value")) else self.number
         by_batch, by_head, by_row = (getattr(self.job, f"{name}_{dim}") for dim in ("batch", "head", "row"))
-        return Pointer(getattr(self.job, name), element) + (
-            self.batch * by_batch + head * by_head + row * by_row
-        )
+        start = Pointer(getattr(self.job, name), dtype or self.variant.dtype)
+        return start + (self.batch * by_batch + head * by_head + row * by_row)
 
-    def out(self, query: Value, variant: Variant) -> Pointer:
-        return self.row("out", query, F32 if variant.has_dropout else I16)
+    def rows(self, name: str, first: Number, count: Value) -> Block:
+        """As the lines of an operand, in a product that sums over the head's width."""
+        return Block(self.row(name, first), getattr(self.job, f"{name}_row"), 1, count, self.job.width)
 
-    def mask(self, query: Value, key: Value, variant: Variant) -> Pointer:
-        element = F32 if variant.mask_dtype is torch.float32 else I16
-        return self.row("mask", query, element) + key * self.job.mask_column
+    def columns(self, name: str, first: Number, count: Value) -> Block:
+        """The same rows, in a product that sums over them."""
+        return Block(self.row(name, first), 1, getattr(self.job, f"{name}_row"), self.job.width, count)
 
-    def kept(self, query: Value, key: Value) -> Pointer:
+    def out(self, query: Value) -> Pointer:
+        return self.row("out", query, torch.float32 if self.variant.has_dropout else None)
+
+    def scores(self, products: Pointer, query: Value, first_key: Value, seen: Value) -> "Scores":
+        mask = self.row("mask", query, self.variant.mask_dtype) + first_key * self.job.mask_column
         row = (self.batch * self.job.heads + self.number) * self.job.queries + query
-        return Pointer(self.job.kept, I8) + (row * self.job.keys + key)
+        kept = Pointer(self.job.kept, I8) + (row * self.job.keys + first_key)
+        return Scores(self.job, self.variant, products, mask, kept, seen)
+
+
+class Scores(NamedTuple):
+    """One query's products with a block of keys, of which it sees the first `seen`, in generated code."""
+
+    job: Record
+    variant: Variant
+    products: Pointer
+    mask: Pointer
+    kept: Pointer
+    seen: Value

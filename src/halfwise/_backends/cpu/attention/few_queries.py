@@ -4,10 +4,13 @@ A task takes the queries that share one head of keys. It reads each half key and
 the skinny products' inner loops, and keeps a running softmax in float32.
 """
 
+from collections.abc import Iterator
+
+from ...._sizes import round_up
 from ..gemm.pack import padded
-from ..gemm.skinny import MAX_ROWS, ROWS_AT_ONCE, add_dots, add_scaled_rows, dot_tile
+from ..gemm.skinny import MAX_ROWS, ROWS_AT_ONCE, Prefetch, Widened, add_dots, add_scaled_rows, dot_tile
 from ..isa import Isa
-from ..jit import F32, Pointer, Record, Schedule, Value, clear, constant, kernel, load_floats, loop, minimum
+from ..jit import Matrix, Record, Schedule, Scratch, Value, clear, kernel, loop, minimum
 from . import softmax
 from .arguments import Geometry, Head, Inputs, Statistics, Variant
 
@@ -25,54 +28,42 @@ _ELEMENTS_PER_THREAD = 1 << 14
 
 @kernel(Inputs, Statistics, Geometry)
 def attend(
-    job: Record, task: Value, scratch: Pointer, isa: Isa, variant: Variant, task_heads: int, head_queries: int
+    job: Record, task: Value, scratch: Scratch, isa: Isa, variant: Variant, task_heads: int, head_queries: int
 ) -> None:
-    dtype, lanes, rows = variant.dtype, isa.lanes, task_heads * head_queries
-    shared = Head(job, task * task_heads // job.heads, task * task_heads % job.heads)
-    width = padded(job.width, lanes)
-    scores = scratch.to(F32)
-    weights = scores + rows * _SCORES_STRIDE
-    queries = weights + rows * _BLOCK
-    sums = queries + width * rows
+    """out = softmax(scale · Q Kᵀ + mask) V"""
+    lanes, rows = isa.lanes, task_heads * head_queries
+    shared = Head(job, variant, task * task_heads // job.heads, task * task_heads % job.heads)
+    scores, sums = Matrix(scratch.scores, _SCORES_STRIDE), Matrix(scratch.sums, padded(job.width, lanes))
+    queries, weights = Widened(scratch.queries, rows), Widened(scratch.weights, rows)
 
-    def place(r: Value) -> tuple[Head, Value]:
-        return Head(job, shared.batch, shared.number + r // head_queries), r % head_queries
+    def each_row() -> Iterator[tuple[Value, Head, Value, softmax.Running]]:
+        for r in loop(0, rows):
+            head = shared._replace(number=shared.number + r // head_queries)
+            yield r, head, r % head_queries, softmax.running(scratch.statistics, sums, r)
 
-    def running(r: Value) -> softmax.Running:
-        return softmax.running(sums, rows, width, r)
-
-    for r in loop(0, rows):
-        head, query = place(r)
-        softmax.begin(job, running(r), isa)
+    for r, head, query, running in each_row():
+        softmax.begin(job, running, isa)
         for d in loop(0, job.width, lanes):
-            floats = load_floats(head.row("query", query) + d, dtype, isa, job.width - d)
-            (queries + (d * rows + r * lanes)).store(floats)
+            floats = (head.row("query", query) + d).load(lanes, job.width - d)
+            (queries.first + (d * rows + r * lanes)).store(floats)
 
-    height, tile_keys = dot_tile(rows, _BLOCK, isa)
+    tile, prefetch = dot_tile(rows, _BLOCK, isa), Prefetch(job.key_row * _KEYS_AHEAD, _PREFETCH_LEVEL)
     for first in loop(0, job.keys, _BLOCK):
         count = minimum(job.keys - first, _BLOCK)
-        keys, values = shared.row("key", first), shared.row("value", first)
         for r in loop(0, rows):
-            clear(scores + r * _SCORES_STRIDE, count + tile_keys, lanes)
-        for k in loop(0, count, tile_keys):
-            ahead = job.key_row * _KEYS_AHEAD
-            lines = (keys + k * job.key_row, job.key_row, constant(1), ahead, count - k, job.width)
-            for top in range(0, rows, height):
-                corner = (scores + (k + top * _SCORES_STRIDE), constant(_SCORES_STRIDE))
-                tile = (rows, min(height, rows - top), tile_keys)
-                level = _PREFETCH_LEVEL if top == 0 else None
-                add_dots(queries + top * lanes, *lines, *corner, *tile, level, dtype, isa)
-        for r in loop(0, rows):
-            (head, query), own = place(r), scores + r * _SCORES_STRIDE
-            mask, kept = head.mask(query, first, variant), head.kept(query, first)
-            softmax.weigh(job, own, mask, kept, count, *running(r), variant, isa)
+            clear(scores.at(r), count + tile[1], lanes)
+        block = shared.rows("key", first, count)
+        for k in loop(0, count, tile[1]):
+            keys = block._replace(first=block.at(k), lines=count - k)
+            add_dots(queries, keys, scores.corner(0, k), isa, tile=tile, apart=1, prefetch=prefetch)
+        for r, head, query, running in each_row():
+            softmax.weigh(head.scores(scores.at(r), query, first, count), running, isa)
             for k in loop(0, count, ROWS_AT_ONCE):
-                (weights + (r * ROWS_AT_ONCE + k * rows)).store((own + k).load(ROWS_AT_ONCE))
-        block = (values, job.value_row, count, job.width)
-        add_scaled_rows(weights, *block, sums, width, rows, _PREFETCH_LEVEL, dtype, isa)
+                (weights.first + (r * ROWS_AT_ONCE + k * rows)).store(scores.at(r, k).load(ROWS_AT_ONCE))
+        add_scaled_rows(weights, shared.columns("value", first, count), sums, isa, _PREFETCH_LEVEL)
 
-    for r in loop(0, rows):
-        softmax.finish(job, running(r), *place(r), variant, isa)
+    for _, head, query, running in each_row():
+        softmax.finish(running, head, query, isa)
 
 
 def suits(g: Geometry) -> bool:
@@ -84,5 +75,7 @@ def cut(batch: int, g: Geometry, threads: int, isa: Isa) -> tuple[int, Schedule]
     task_heads = max(count for count in range(1, MAX_ROWS // g.queries + 1) if g.group % count == 0)
     tasks = batch * g.heads // task_heads
     workers = max(1, min(threads, tasks, batch * g.heads * g.keys * g.width // _ELEMENTS_PER_THREAD))
-    floats = task_heads * g.queries * (_SCORES_STRIDE + _BLOCK + 2 * (g.width + isa.lanes) + 2)
-    return task_heads, Schedule(tasks, workers, 4 * floats)
+    width = round_up(g.width, isa.lanes)
+    by_row = {"scores": _SCORES_STRIDE, "weights": _BLOCK, "queries": width, "sums": width, "statistics": 2}
+    scratch = {name: task_heads * g.queries * floats for name, floats in by_row.items()}
+    return task_heads, Schedule(tasks, workers, scratch)

@@ -4,22 +4,27 @@ A task takes the query heads that share one head of keys. For each block of keys
 queries, so that block's gradients are finished at once, while the queries' wait in float32 for the last.
 """
 
+import functools
+import math
 from typing import NamedTuple
 
 import torch
 
-from ...._sizes import ceil_div, even_block, share
+from ...._sizes import ceil_div, even_block, round_up
 from ..activations import exp_without_subnormals
-from ..gemm.pack import padded
+from ..gemm.pack import RUN, pack_a, pack_b, padded
 from ..gemm.partition import worker_count
+from ..gemm.tile import Panels, Strip, multiply_strip, packed_strip
 from ..isa import Isa
 from ..jit import (
     F32,
     NO,
     YES,
+    Matrix,
     Pointer,
     Record,
     Schedule,
+    Scratch,
     Value,
     Variable,
     clear,
@@ -28,24 +33,16 @@ from ..jit import (
     first_lanes,
     fma,
     kernel,
-    load_floats,
     loop,
     minimum,
     select,
-    store_floats,
     subroutine,
     vectors,
     when,
-    widen,
 )
 from . import softmax
-from .arguments import Geometry, Head, Inputs, Variant
-from .strips import BLOCK_KEYS, BY_KEY, BY_QUERY, SCORES_STRIDE, Rows, carve, multiply_strip, packed_steps
-
-# Queries at a time: a multiple of every tile's height and of a packed run.
-_BAND = 72
-# Rows of the head's width, and of scores, in each of a task's buffers but the queries' gradients.
-_BUFFERS = [*[(BLOCK_KEYS, 0)] * 7, *[(_BAND, 0)] * 4, *[(0, _BAND)] * 2]
+from .arguments import Geometry, Head, Inputs, Scores, Variant
+from .many_queries import BLOCK_KEYS, SCORES_STRIDE, by_query
 
 
 class Gradients(NamedTuple):
@@ -79,146 +76,130 @@ class Partition(NamedTuple):
     block: int
 
 
-@kernel(Inputs, Gradients, Geometry, Partition)
-def differentiate(job: Record, task: Value, scratch: Pointer, isa: Isa, variant: Variant) -> None:
-    dtype, strip, width = variant.dtype, isa.tile_rows, padded(job.width, isa.tile_columns)
-    head_rows = job.queries + strip  # a last strip may be partial
-    buffers = carve(scratch, width, *_BUFFERS, (job.task_heads * head_rows, 0))
-    keys_t, values_t, keys, key_sums, value_sums, key_totals, value_totals = buffers[:7]
-    queries_left, grads_left, queries, grads, weights, slopes, query_sums, centres = buffers[7:]
-    batch, first_head = task * job.task_heads // job.heads, task * job.task_heads % job.heads
-    stride, packed = constant(SCORES_STRIDE), packed_steps(isa)
+def _band(isa: Isa) -> int:
+    """Queries at a time: whole strips, and whole runs where they are summed over."""
+    return round_up(72, math.lcm(isa.tile_rows, RUN))
 
-    def rows_of(head: Head, name: str, first: Value, count: Value) -> Rows:
-        return Rows(head.row(name, first), getattr(job, f"{name}_row"), count, job.width, dtype)
+
+@kernel(Inputs, Gradients, Geometry, Partition)
+def differentiate(job: Record, task: Value, scratch: Scratch, isa: Isa, variant: Variant) -> None:
+    """With weights P and the output's gradient G: dV = Pᵀ G, dQ = dS K and dK = dSᵀ Q.
+
+    There dS = scale · P ∘ (G Vᵀ − δ), and a query's δ is the dot product of its output and its gradient.
+    """
+    strip, multiply = isa.tile_rows, functools.partial(multiply_strip, isa=isa, rows=isa.tile_rows)
+    width = padded(job.width, isa.tile_columns)
+    head_rows = job.queries + strip  # a last strip may be partial
+    weights, slopes = Matrix(scratch.weights, SCORES_STRIDE), Matrix(scratch.slopes, SCORES_STRIDE)
+    query_sums, key_sums, value_sums = (Matrix(x, width) for x in (scratch.dq, scratch.dk, scratch.dv))
+    shared = Head(job, variant, task * job.task_heads // job.heads, task * job.task_heads % job.heads)
+
+    def head_of(member: Value) -> Head:
+        return shared._replace(number=shared.number + member)
 
     def add_band(member: Value, top: Value, first: Value, count: Value, later_band: Value) -> None:
-        head, rows = Head(job, batch, first_head + member), minimum(job.queries - top, _BAND)
-        for name, left, right in (("query", queries_left, queries), ("grad", grads_left, grads)):
-            rows_of(head, name, top, rows).pack_left(left, isa)
-            rows_of(head, name, top, rows).pack_right(right, isa)
+        head, rows, place = head_of(member), minimum(job.queries - top, _band(isa)), member * head_rows + top
+        for name, left, right in (("query", scratch.q_left, scratch.q), ("grad", scratch.g_left, scratch.g)):
+            pack_a(head.rows(name, top, rows), left, isa)
+            pack_b(head.columns(name, top, rows), right, isa)
 
         def seen_by(row: Value) -> Value:
             return select(job.causal != 0, minimum(top + row + 1 - first, count), count)
 
         for start in loop(0, rows, strip):
             end = minimum(start + strip, rows)
-            columns, at, place = seen_by(end - 1), start * SCORES_STRIDE, member * head_rows + top
-            for left, right, to in ((queries_left, keys_t, weights), (grads_left, values_t, slopes)):
-                operands = (left + start * padded(job.width), right, job.width, job.width)
-                multiply_strip(*operands, columns, to + at, stride, NO, packed, isa)
+            columns = seen_by(end - 1)
+            for left, right, to in (
+                (scratch.q_left, scratch.k_t, weights),
+                (scratch.g_left, scratch.v_t, slopes),
+            ):
+                a, b = packed_strip(left + start * padded(job.width), True, isa), Panels(right, job.width)
+                multiply(a, b, to.corner(start), columns=columns, depth=job.width, accumulate=NO)
             for row in loop(start, end):
-                own = (weights + row * SCORES_STRIDE, slopes + row * SCORES_STRIDE)
-                given = (head.mask(top + row, first, variant), head.kept(top + row, first))
-                logsumexp = head.row("logsumexp", top + row, F32)
-                remainder = logsumexp[1] if variant.has_dropout else constant(0.0, F32)
-                statistics = (logsumexp.load(), remainder, centres[place + row])
-                _weigh(job, *own, *given, seen_by(row), count, *statistics, variant, isa)
-            target = query_sums + (place + start) * width
-            multiply_strip(slopes + at, keys, count, columns, job.width, target, width, YES, BY_QUERY, isa)
+                scores = head.scores(weights.at(row), top + row, first, seen_by(row))
+                logsumexp = head.row("logsumexp", top + row, torch.float32)
+                _weigh(scores, slopes.at(row), logsumexp, isa, delta=scratch.deltas[place + row], count=count)
+            a, b, to = by_query(slopes.at(start)), Panels(scratch.k, count), query_sums.corner(place + start)
+            multiply(a, b, to, columns=job.width, depth=columns, accumulate=YES)
         for key in loop(0, select(later_band, seen_by(rows - 1), count), strip):
-            for left, right, to in ((weights, grads, value_sums), (slopes, queries, key_sums)):
-                target = to + key * width
-                multiply_strip(
-                    left + key, right, rows, rows, job.width, target, width, later_band, BY_KEY, isa
+            for scores_t, right, to in ((weights, scratch.g, value_sums), (slopes, scratch.q, key_sums)):
+                a, b = Strip(scores_t.at(0, key), 1, SCORES_STRIDE, RUN * SCORES_STRIDE), Panels(right, rows)
+                multiply(a, b, to.corner(key), columns=job.width, depth=rows, accumulate=later_band)
+
+    for member in loop(0, job.task_heads):
+        clear(query_sums.at(member * head_rows), head_rows * width, isa.lanes)
+        for row in loop(0, job.queries):
+            scratch.deltas[member * head_rows + row] = _delta(head_of(member), row, isa)
+
+    totals = {"grad_key": (key_sums, scratch.dk_total), "grad_value": (value_sums, scratch.dv_total)}
+    for first in loop(0, job.keys, job.block):
+        count = minimum(job.keys - first, job.block)
+        pack_b(shared.rows("key", first, count), scratch.k_t, isa)
+        pack_b(shared.rows("value", first, count), scratch.v_t, isa)
+        pack_b(shared.columns("key", first, count), scratch.k, isa)
+        first_unmasked_row = select(job.causal != 0, first, 0)
+        for member in loop(0, job.task_heads):
+            for top in loop(first_unmasked_row, job.queries, _band(isa)):
+                add_band(member, top, first, count, top > first_unmasked_row)
+            # Heads are added in order, here or by the caller, so the bits do not depend on which.
+            for sums, total in totals.values():
+                with when(first_unmasked_row >= job.queries):
+                    clear(sums.first, count * width, isa.lanes)
+                for i in loop(0, count * width, isa.lanes):
+                    part = (sums.first + i).load(isa.lanes)
+                    (total + i).store(select(member > 0, (total + i).load(isa.lanes) + part, part))
+        for half, (name, (_, total)) in enumerate(totals.items()):
+            by_head = Matrix(Pointer(job.by_head, F32) + job.by_head_elements * half, job.width)
+            for apart in either(job.by_head != 0):
+                own = Matrix(shared.row(name, first), getattr(job, f"{name}_row"))
+                _write(
+                    job,
+                    Matrix(total, width),
+                    by_head.corner(task * job.keys + first) if apart else own,
+                    count,
+                    isa,
                 )
 
     for member in loop(0, job.task_heads):
-        head = Head(job, batch, first_head + member)
-        clear(query_sums + member * head_rows * width, head_rows * width, isa.lanes)
-        for row in loop(0, job.queries):
-            centres[member * head_rows + row] = _dot(
-                job, head.row("grad", row), head.out(row, variant), variant, isa
-            )
-
-    shared = Head(job, batch, first_head)
-    for first in loop(0, job.keys, job.block):
-        count = minimum(job.keys - first, job.block)
-        rows_of(shared, "key", first, count).pack_right_transposed(keys_t, isa)
-        rows_of(shared, "value", first, count).pack_right_transposed(values_t, isa)
-        rows_of(shared, "key", first, count).pack_right(keys, isa)
-        first_seer = select(job.causal != 0, first, 0)
-        for member in loop(0, job.task_heads):
-            with when(first_seer >= job.queries):
-                clear(key_sums, width * (2 * BLOCK_KEYS), isa.lanes)
-            for top in loop(first_seer, job.queries, _BAND):
-                add_band(member, top, first, count, top > first_seer)
-            # Heads are added in order, here or by the caller, so the bits do not depend on which.
-            for sums, totals in ((key_sums, key_totals), (value_sums, value_totals)):
-                for i in loop(0, count * width, isa.lanes):
-                    part = (sums + i).load(isa.lanes)
-                    (totals + i).store(select(member > 0, (totals + i).load(isa.lanes) + part, part))
-        for half, (name, totals) in enumerate((("grad_key", key_totals), ("grad_value", value_totals))):
-            for apart in either(job.by_head != 0):
-                if apart:
-                    to = Pointer(job.by_head, F32) + job.by_head_elements * half
-                    _write(
-                        job, totals, count, to + (task * job.keys + first) * job.width, job.width, None, isa
-                    )
-                else:
-                    _write(
-                        job, totals, count, shared.row(name, first), getattr(job, f"{name}_row"), dtype, isa
-                    )
-
-    for member in loop(0, job.task_heads):
-        to = Head(job, batch, first_head + member).row("grad_query", constant(0))
-        _write(job, query_sums + member * head_rows * width, job.queries, to, job.grad_query_row, dtype, isa)
+        own = Matrix(head_of(member).row("grad_query", 0), job.grad_query_row)
+        _write(job, query_sums.corner(member * head_rows), own, job.queries, isa)
 
 
-def _dot(job: Record, grad: Pointer, out: Pointer, variant: Variant, isa: Isa) -> Value:
-    total = Variable(constant(0.0, F32, isa.lanes))
-    for d, present in vectors(job.width, isa.lanes):
-        values = (out + d).load(isa.lanes, present)
-        floats = values if variant.has_dropout else widen(values, variant.dtype, isa)
-        total.value = fma(load_floats(grad + d, variant.dtype, isa, present), floats, total.value)
+def _delta(head: Head, query: Value, isa: Isa) -> Value:
+    grad, out, total = head.row("grad", query), head.out(query), Variable(constant(0.0, F32, isa.lanes))
+    for d, present in vectors(head.job.width, isa.lanes):
+        total.value = fma(
+            (grad + d).load(isa.lanes, present), (out + d).load(isa.lanes, present), total.value
+        )
     return total.value.sum()
 
 
 @subroutine
 def _weigh(
-    job: Record,
-    weights: Pointer,
-    slopes: Pointer,
-    mask: Pointer,
-    kept: Pointer,
-    seen: Value,
-    count: Value,
-    logsumexp: Value,
-    remainder: Value,
-    centre: Value,
-    variant: Variant,
-    isa: Isa,
+    scores: Scores, slopes: Pointer, logsumexp: Pointer, isa: Isa, *, delta: Value, count: Value
 ) -> None:
-    """One query's products become its weights, and its weights' gradients become its products'."""
-    lanes = isa.lanes
-    for k, present, score in softmax.scores(job, weights, mask, seen, variant, isa):
+    """Turn one query's products into its row of P, and its row of G Vᵀ into that of dS, for `count` keys."""
+    lanes, has_dropout, weights = isa.lanes, scores.variant.has_dropout, scores.products
+    peak, remainder = logsumexp[0], logsumexp[1] if has_dropout else 0.0
+    for k, present, score in softmax.scaled(scores, isa):
         # Beside a huge mask, another kernel's rounding could put the log-sum-exp far below a score.
-        exponent = minimum(score - logsumexp, 0.0)
-        weight = exp_without_subnormals(exponent - remainder if variant.has_dropout else exponent)
+        weight = exp_without_subnormals(minimum(score - peak, 0.0) - remainder)
         slope, used = (slopes + k).load(lanes), weight
-        if variant.has_dropout:
-            factors = softmax.dropout_factors(job, kept + k, present, isa)
+        if has_dropout:
+            factors = softmax.dropout_factors(scores, k, present, isa)
             slope, used = slope * factors, weight * factors
         (weights + k).store(used)
-        slope = weight * job.scale.to(F32) * (slope - centre)
+        slope = weight * scores.job.scale.to(F32) * (slope - delta)
         (slopes + k).store(slope if present is None else first_lanes(slope, present, 0.0))
     for row in (weights, slopes):
-        clear(row + padded(seen, lanes), count - padded(seen, lanes), isa.lanes)
+        clear(row + padded(scores.seen, lanes), count - padded(scores.seen, lanes), lanes)
 
 
 @subroutine
-def _write(
-    job: Record, sums: Pointer, rows: Value, to: Pointer, stride: Value, dtype: torch.dtype | None, isa: Isa
-) -> None:
-    """Rounded to `dtype`, or as they are."""
-    width = padded(job.width, isa.tile_columns)
+def _write(job: Record, sums: Matrix, to: Matrix, rows: Value, isa: Isa) -> None:
     for row in loop(0, rows):
         for d, present in vectors(job.width, isa.lanes):
-            floats, target = (sums + (row * width + d)).load(isa.lanes), to + (row * stride + d)
-            if dtype is None:
-                target.store(floats, present)
-            else:
-                store_floats(target, floats, dtype, isa, present)
+            to.at(row, d).store(sums.at(row, d).load(isa.lanes), present)
 
 
 def cut(batch: int, g: Geometry, threads: int, isa: Isa) -> tuple[Partition, Schedule]:
@@ -227,10 +208,16 @@ def cut(batch: int, g: Geometry, threads: int, isa: Isa) -> tuple[Partition, Sch
     # A task for each query head takes memory for their gradients, so only where threads would idle.
     together, apart = g.group * ceil_div(heads // g.group, workers), ceil_div(heads, workers)
     task_heads = 1 if together > 1.15 * apart else g.group
-    width, query_rows = share(g.width, 1, isa.tile_columns), task_heads * (g.queries + isa.tile_rows)
-    floats = sum(wide * width + scores * SCORES_STRIDE for wide, scores in _BUFFERS) + query_rows * (
-        width + 1
-    )
+    width, query_rows = round_up(g.width, isa.tile_columns), task_heads * (g.queries + isa.tile_rows)
+    scratch = {
+        # A block of Kᵀ, Vᵀ and K, packed as right operands; its gradients for one head, and for all so far.
+        **dict.fromkeys(("k_t", "v_t", "k", "dk", "dv", "dk_total", "dv_total"), BLOCK_KEYS * width),
+        # A band of Q and G, packed as left operands and as right ones.
+        **dict.fromkeys(("q_left", "g_left", "q", "g"), _band(isa) * width),
+        **dict.fromkeys(("weights", "slopes"), _band(isa) * SCORES_STRIDE),
+        "dq": query_rows * width,
+        "deltas": query_rows,
+    }
     tasks = heads // task_heads
-    schedule = Schedule(tasks, min(workers, tasks), 4 * floats)
+    schedule = Schedule(tasks, min(workers, tasks), scratch)
     return Partition(task_heads, even_block(g.keys, BLOCK_KEYS, isa.tile_columns)), schedule

@@ -1,7 +1,7 @@
 """Running the attention kernels on checked tensors, into results that are laid out as PyTorch's are."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ...._internals.aten import ATTENTION_BACKWARD
 from ...operands import address
 from .. import isa as isas
 from ..isa import Isa
+from ..jit import Launch
 from . import few_queries, gradients, many_queries
 from .arguments import Attention, Geometry, Variant, row_strides
 
@@ -36,12 +37,12 @@ def forward(call: Attention, out: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
 
 @functools.lru_cache(maxsize=64)  # generation has a new length at each step, which all its layers share
-def _plan(batch: int, g: Geometry, variant: Variant, isa: Isa, threads: int) -> Callable[..., None]:
+def _plan(batch: int, g: Geometry, variant: Variant, isa: Isa, threads: int) -> Launch:
     if few_queries.suits(g):
         task_heads, schedule = few_queries.cut(batch, g, threads, isa)
-        return few_queries.attend(isa, variant, task_heads, g.queries).bind(schedule, g)
+        return few_queries.attend.bind(schedule, g, isa, variant, task_heads, g.queries)
     partition, schedule = many_queries.cut(batch, g, threads, isa)
-    return many_queries.attend_by_blocks(isa, variant).bind(schedule, (*g, *partition))
+    return many_queries.attend_by_blocks.bind(schedule, (*g, *partition), isa, variant)
 
 
 def backward(
@@ -69,9 +70,8 @@ def backward(
         *((0, 0) if by_head is None else (by_head.data_ptr(), by_head.numel() // 2)),
         *row_strides(*tensors),
     )
-    gradients.differentiate(isa, call.variant()).launch(
-        schedule, (*call.inputs(out), *arguments, *g, *partition)
-    )
+    launch = gradients.differentiate.bind(schedule, (*g, *partition), isa, call.variant())
+    launch(*call.inputs(out), *arguments)
     if by_head is not None:
         targets[1:] = functools.reduce(torch.Tensor.add_, by_head.unbind(3))
     return tuple(

@@ -10,6 +10,7 @@ from ..isa import Isa
 from ..jit import (
     F32,
     I32,
+    Matrix,
     Pointer,
     Record,
     Value,
@@ -20,13 +21,11 @@ from ..jit import (
     fma,
     loop,
     maximum,
-    narrow,
     select,
     subroutine,
     vectors,
-    widen,
 )
-from .arguments import Head, Variant
+from .arguments import Head, Scores
 
 _MINUS_INFINITY = float("-inf")
 
@@ -39,10 +38,9 @@ class Running(NamedTuple):
     sums: Pointer  # of weighted values, padded to a whole vector
 
 
-def running(buffer: Pointer, rows: Value | int, width: Value, row: Value) -> Running:
-    """The buffer has `rows` rows of `width` sums, and then two more floats for each row."""
-    peak = buffer + (width * rows + row * 2)
-    return Running(peak, peak + 1, buffer + row * width)
+def running(statistics: Pointer, sums: Matrix, row: Value) -> Running:
+    """`statistics` has two floats for each row."""
+    return Running(statistics + row * 2, statistics + (row * 2 + 1), sums.at(row))
 
 
 def begin(job: Record, row: Running, isa: Isa) -> None:
@@ -51,76 +49,60 @@ def begin(job: Record, row: Running, isa: Isa) -> None:
     clear(row.sums, job.width, isa.lanes)
 
 
-def scores(
-    job: Record, products: Pointer, mask: Pointer, seen: Value, variant: Variant, isa: Isa
-) -> Iterator[tuple[Value, Value | None, Value]]:
-    """A loop over `seen` products, scaled and masked, as `vectors` with their scores. Spare lanes are −∞."""
+def scaled(scores: Scores, isa: Isa) -> Iterator[tuple[Value, Value | None, Value]]:
+    """A loop over the products that are seen: `vectors`, with scale · product + mask, or −∞ past them."""
+    job, variant, products, mask, _, seen = scores
     lanes, scale = isa.lanes, job.scale.to(F32)
     for k, present in vectors(seen, lanes):
         score = (products + k).load(lanes)
         if variant.mask_dtype is None:
             score = score * scale
+        elif variant.mask_is_strided:
+            score = fma(
+                score, scale, (mask + k * job.mask_column).load_strided(job.mask_column, lanes, seen - k)
+            )
         else:
-            if variant.mask_is_strided:
-                added = (mask + k * job.mask_column).load_strided(job.mask_column, lanes, seen - k)
-            else:
-                added = (mask + k).load(lanes, present)
-            is_wide = variant.mask_dtype is torch.float32
-            score = fma(score, scale, added if is_wide else widen(added, variant.dtype, isa))
-        if present is not None:
-            score = first_lanes(score, present, _MINUS_INFINITY)
-        yield k, present, score
+            score = fma(score, scale, (mask + k).load(lanes, present))
+        yield k, present, score if present is None else first_lanes(score, present, _MINUS_INFINITY)
 
 
-def dropout_factors(job: Record, kept: Pointer, present: Value | None, isa: Isa) -> Value:
-    return kept.load(isa.lanes, present).to(I32).to(F32) * job.kept_scale.to(F32)
+def dropout_factors(scores: Scores, k: Value, present: Value | None, isa: Isa) -> Value:
+    return (scores.kept + k).load(isa.lanes, present).to(I32).to(F32) * scores.job.kept_scale.to(F32)
 
 
 @subroutine
-def weigh(
-    job: Record,
-    products: Pointer,
-    mask: Pointer,
-    kept: Pointer,
-    seen: Value,
-    peak_so_far: Pointer,
-    total: Pointer,
-    sums: Pointer,
-    variant: Variant,
-    isa: Isa,
-) -> None:
+def weigh(scores: Scores, row: Running, isa: Isa) -> None:
     """Turn a block's products into weights, in place, and rescale the total and sums to the new peak."""
-    lanes = isa.lanes
-    peaks = Variable(peak_so_far.load().splat(lanes))
-    for k, _, score in scores(job, products, mask, seen, variant, isa):
+    lanes, products = isa.lanes, scores.products
+    peaks = Variable(row.peak.load().splat(lanes))
+    for k, _, score in scaled(scores, isa):
         (products + k).store(score)
         peaks.value = maximum(peaks.value, score)
     peak = peaks.value.reduce(maximum)
     shift = select(peak == _MINUS_INFINITY, 0.0, peak)
 
     totals = Variable(constant(0.0, F32, lanes))
-    for k, present in vectors(seen, lanes):
+    for k, present in vectors(scores.seen, lanes):
         weight = exp_without_subnormals((products + k).load(lanes) - shift)
         totals.value = totals.value + weight
-        if variant.has_dropout:
-            weight = weight * dropout_factors(job, kept + k, present, isa)
+        if scores.variant.has_dropout:
+            weight = weight * dropout_factors(scores, k, present, isa)
         (products + k).store(weight)
-    decay = exp_without_subnormals(peak_so_far.load() - shift)
-    peak_so_far.store(peak)
-    total.store(fma(total.load(), decay, totals.value.sum()))
-    for d in loop(0, job.width, lanes):
-        (sums + d).store((sums + d).load(lanes) * decay)
+    decay = exp_without_subnormals(row.peak.load() - shift)
+    row.peak.store(peak)
+    row.total.store(fma(row.total.load(), decay, totals.value.sum()))
+    for d in loop(0, scores.job.width, lanes):
+        (row.sums + d).store((row.sums + d).load(lanes) * decay)
 
 
-def finish(job: Record, row: Running, head: Head, query: Value, variant: Variant, isa: Isa) -> None:
-    # As in PyTorch, a query that sees no key gets zeros, and a log-sum-exp of 0.
+def finish(row: Running, head: Head, query: Value, isa: Isa) -> None:
+    """Write a query's output and log-sum-exp. As in PyTorch, both are 0 if it sees no key."""
     blind = row.total.load() == 0.0
     peak, total = select(blind, 0.0, row.peak.load()), select(blind, 1.0, row.total.load())
-    out, logsumexp = head.out(query, variant), head.row("logsumexp", query, F32)
-    if variant.has_dropout:
+    out, logsumexp = head.out(query), head.row("logsumexp", query, torch.float32)
+    if head.variant.has_dropout:
         logsumexp[0], logsumexp[1] = peak, log_from_one(total)
     else:
         logsumexp[0] = peak + log_from_one(total)
-    for d, present in vectors(job.width, isa.lanes):
-        mean = (row.sums + d).load(isa.lanes) / total
-        (out + d).store(mean if variant.has_dropout else narrow(mean, variant.dtype, isa), present)
+    for d, present in vectors(head.job.width, isa.lanes):
+        (out + d).store((row.sums + d).load(isa.lanes) / total, present)

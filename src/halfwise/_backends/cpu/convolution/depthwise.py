@@ -4,19 +4,20 @@ A block of many channels is gathered with its halo, and widened. Vectors run alo
 pixels is inner. A is the tensor with the taps, and all of its channels are one group here.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from ..gemm.arguments import Rectangle
 from ..isa import Isa
 from ..jit import (
     F32,
-    I16,
     I64,
+    Matrix,
     Pointer,
     Record,
+    Scratch,
     Value,
     Variable,
     clear,
@@ -25,17 +26,15 @@ from ..jit import (
     first_lanes,
     fma,
     kernel,
-    load_floats,
     loop,
     minimum,
     select,
     when,
 )
-from .arguments import Call, Operands, tensor_of
 from .epilogue import finish
 from .gather import PITCH_MULTIPLE, gather
-from .halo import SPOT_WORDS, Blocks, scratch_parts
-from .operand import described_at, place_of, stretches
+from .halo import SPOT_WORDS, Blocks
+from .operand import Call, Group, described_at, group_of, place_of, stretches
 
 # Vectors of sums at a time: enough to hide the latency of two multiply-adds a cycle.
 _SPOTS = 8
@@ -57,9 +56,9 @@ class _Task:
     `dense`, which has one tap and no halo. A spot is a vector of pixels, or one if channels are inner.
     """
 
-    def __init__(self, job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+    def __init__(self, job: Record, number: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
         self.job, self.isa, self.dtype = job, isa, dtype
-        self.a, self.a_start = tensor_of(job, "a", constant(0))
+        self.a, self.a_start = group_of(job, "a", 0, dtype)
         self.extended = described_at(job.extended_words)
         across = (self.a.channels + job.block_channels - 1) // job.block_channels
         self.channel, self.pixel = number % across * job.block_channels, number // across * job.task_pixels
@@ -69,11 +68,8 @@ class _Task:
         self.dense_pitch = select(self.inner, job.block_channels, job.block_pixels + PITCH_MULTIPLE)
         self.window_pitch = select(self.inner, job.block_channels, job.block_span) * self.extended.taps
 
-        sizes = scratch_parts(job, self.extended.taps, self.taps, isa)
-        starts = [scratch + at for at in itertools.accumulate(sizes[:-1], initial=constant(0))]
-        self.halves, self.windows, self.dense, self.per_tap, self.spots, self.tap_offsets = (
-            start.to(kind) for start, kind in zip(starts, (I16, F32, F32, F32, I64, I64), strict=True)
-        )
+        self.gathered, self.windows, self.dense = scratch.gathered.to(dtype), scratch.windows, scratch.dense
+        self.spots, self.tap_offsets = scratch.spots.to(I64), scratch.tap_offsets.to(I64)
         table = Pointer(job.tap_words, I64)
         tap_pitch = select(self.inner, self.channels, job.block_span)
         for tap in loop(0, self.taps):
@@ -88,7 +84,7 @@ class _Task:
             first, count = self._in_extended(start), Variable(0)
             span = self._in_extended(place_of(self.a, pixel + pixels - 1)) + 1 - first + self.job.halo
             pitch = select(self.inner, self.window_pitch, self.job.block_span)
-            self._widen(self.extended, self.a_start, first, span, self.windows, pitch)
+            self._widen(Group(self.extended, self.a_start), first, span, Matrix(self.windows, pitch))
             for before, length, place in stretches(self.a, start, pixels):
                 corner = self._in_extended(place) - first
                 for at in loop(0, length, select(self.inner, 1, self.isa.lanes)):
@@ -103,32 +99,31 @@ class _Task:
         e = self.extended
         return ((place[0] * e.pixels1 + place[1]) * e.pixels2 + place[2]) * e.pixels3 + place[3]
 
-    def widen_b(self, pixel: Value, pixels: Value, to: Pointer, pitch: Value) -> None:
-        self._widen(*tensor_of(self.job, "b", constant(0)), pixel, pixels, to, pitch)
+    def widen_b(self, pixel: Value, pixels: Value, to: Matrix) -> None:
+        self._widen(group_of(self.job, "b", 0, self.dtype), pixel, pixels, to)
 
-    def _widen(
-        self, d: Record, start: Pointer, pixel: Value, pixels: Value, to: Pointer, pitch: Value
-    ) -> None:
-        source, positions = start + self.channel * d.channel_stride, self.channels * d.taps
-        gather(d, source, self.channels, pixel, pixels, constant(0), positions, self.halves, pitch, self.isa)
-        for row in loop(0, select(self.inner, pixels, positions) * pitch, pitch):
-            for at in loop(row, row + select(self.inner, positions, pixels), self.isa.lanes):
-                (to + at).store(load_floats(self.halves + at, self.dtype, self.isa))
+    def _widen(self, operand: Group, pixel: Value, pixels: Value, to: Matrix) -> None:
+        d, lanes = operand.described, self.isa.lanes
+        source, positions = Group(d, operand.start + self.channel * d.channel_stride), self.channels * d.taps
+        part = Rectangle(pixel, pixels, constant(0), positions)
+        gather(source, self.channels, part, Matrix(self.gathered, to.stride), self.isa)
+        for row in loop(0, select(self.inner, pixels, positions) * to.stride, to.stride):
+            for at in loop(row, row + select(self.inner, positions, pixels), lanes):
+                (to.first + at).store((self.gathered + at).load(lanes))
 
-    def finish(self, pixel: Value, pixels: Value, sums: Pointer, pitch: Value) -> None:
+    def finish(self, pixel: Value, pixels: Value, sums: Matrix) -> None:
         by_pixel, by_channel = (pixel, pixels), (self.channel, self.channels)
         pairs = zip((*by_pixel, *by_channel), (*by_channel, *by_pixel), strict=True)
-        row, rows, column, columns = (select(self.inner, *pair) for pair in pairs)
-        out, start = tensor_of(self.job, "out", constant(0))
-        finish(out, start, self.job.bias, row, rows, column, columns, sums, pitch, self.dtype, self.isa)
+        part = Rectangle(*(select(self.inner, *pair) for pair in pairs))
+        finish(self.job, 0, group_of(self.job, "out", 0, self.dtype), part, sums, self.isa)
 
 
-@kernel(Call, Operands, Tables, Blocks)
-def filtered(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+@kernel(Call, Tables, Blocks)
+def filtered(job: Record, number: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
     """Each pixel's sum over its taps of A times the weight, B, whose own pixels are those taps."""
     task, lanes = _Task(job, number, scratch, isa, dtype), isa.lanes
-    weights = task.per_tap
-    task.widen_b(constant(0), task.taps, weights, select(task.inner, job.block_channels, task.taps))
+    weights = scratch.per_tap
+    task.widen_b(constant(0), task.taps, Matrix(weights, select(task.inner, job.block_channels, task.taps)))
 
     def filter_spots(first: Value, last: Value, channel: Value, inner: bool) -> None:
         spots = [task.spots + minimum(first + i, last) * SPOT_WORDS for i in range(_SPOTS)]
@@ -158,14 +153,14 @@ def filtered(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torc
                 for channel in loop(0, task.channels):
                     for first in loop(0, count, _SPOTS):
                         filter_spots(first, count - 1, channel, inner)
-        task.finish(pixel, pixels, task.dense, task.dense_pitch)
+        task.finish(pixel, pixels, Matrix(task.dense, task.dense_pitch))
 
 
-@kernel(Call, Operands, Tables, Blocks)
-def summed(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+@kernel(Call, Tables, Blocks)
+def summed(job: Record, number: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
     """Each tap's sum over all pixels of A times B: a weight's gradient. Without B, a bias's gradient."""
     task, lanes = _Task(job, number, scratch, isa, dtype), isa.lanes
-    sums = task.per_tap  # [tap][channel] if channels are inner, and otherwise [channel][tap][lane]
+    sums = scratch.per_tap  # [tap][channel] if channels are inner, and otherwise [channel][tap][lane]
     clear(sums, job.block_channels * task.taps * select(task.inner, 1, lanes), lanes)
     with when(job.b == 0):
         for at in loop(0, job.block_channels * (job.block_pixels + PITCH_MULTIPLE), lanes):
@@ -193,7 +188,7 @@ def summed(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.
 
     for pixel, pixels, count in task.blocks():
         with when(job.b != 0):
-            task.widen_b(pixel, pixels, task.dense, task.dense_pitch)
+            task.widen_b(pixel, pixels, Matrix(task.dense, task.dense_pitch))
         for inner in either(task.inner):
             for channel in loop(0, task.channels, lanes if inner else 1):
                 for first, taps in _tap_groups(task.taps):
@@ -201,7 +196,7 @@ def summed(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.
 
     for at in loop(0, select(task.inner, 0, task.channels * task.taps)):
         sums[at] = (sums + at * lanes).load(lanes).sum()
-    task.finish(constant(0), task.taps, sums, select(task.inner, job.block_channels, task.taps))
+    task.finish(constant(0), task.taps, Matrix(sums, select(task.inner, job.block_channels, task.taps)))
 
 
 def _tap_groups(taps: Value) -> Iterator[tuple[Value, int]]:

@@ -1,9 +1,11 @@
-"""Copying a block of an operand into a small dense matrix of halves. Nothing outside the tensor is read."""
+"""Copying a block of an operand into a small dense matrix, unwidened. Nothing outside the tensor is read."""
 
 from collections.abc import Iterator
 
+from ..gemm.arguments import Rectangle
 from ..isa import Isa
 from ..jit import (
+    Matrix,
     Pointer,
     Record,
     Value,
@@ -18,31 +20,21 @@ from ..jit import (
     switch,
     when,
 )
-from .operand import place_of, stretches
+from .operand import Group, place_of, stretches
 
-# A block's rows are a multiple of this many halves apart: a cache line, and the widest vector.
+# A block's rows are a multiple of this many elements apart: a cache line of halves, and the widest vector.
 PITCH_MULTIPLE = 32
 _ROWS_AHEAD = 8
 
 
 @subroutine
-def gather(
-    described: Record,
-    source: Pointer,
-    channels: Value,
-    first_pixel: Value,
-    pixels: Value,
-    first_position: Value,
-    positions: Value,
-    block: Pointer,
-    pitch: Value,
-    isa: Isa,
-) -> None:
-    """Some pixels by some window positions, of a window over `channels` channels from `source`.
+def gather(source: Group, channels: Value, part: Rectangle, to: Matrix, isa: Isa) -> None:
+    """Copy a rectangle of pixels by window positions, of a window over `channels` channels.
 
-    The block has a row for each pixel if channels are inner, and otherwise for each position.
+    `to` gets a row for each pixel if channels are inner, and otherwise for each position.
     """
-    d = described
+    (first_pixel, pixels, first_position, positions), d = part, source.described
+    block, pitch = to.first.to(source.start.element), to.stride
     inner = d.channels_inner != 0
     with when(d.is_padded != 0):
         clear(block, select(inner, pixels, positions) * pitch, 2 * isa.lanes)
@@ -67,8 +59,9 @@ def gather(
                 corner = place[0] * d.stride0 + index1 * d.stride1 + index2 * d.stride2
                 corner += (first * d.step3 + shift3) * d.stride3 + channel * d.channel_stride
                 target = block + ((before + first - place[3]) * pixel_pitch + position * position_pitch)
-                shape = select(inner, count, run), select(inner, run, count)
-                _copy_rows(target, row_pitch, source + corner, row_stride, step, *shape, isa)
+                rows, length = select(inner, count, run), select(inner, run, count)
+                origin = Matrix(source.start.bits + corner, row_stride)
+                _copy_rows(origin, Matrix(target, row_pitch), isa, step=step, rows=rows, length=length)
 
 
 def _taps(
@@ -93,23 +86,14 @@ def _taps(
 
 
 @subroutine
-def _copy_rows(
-    target: Pointer,
-    pitch: Value,
-    source: Pointer,
-    stride: Value,
-    step: Value,
-    rows: Value,
-    length: Value,
-    isa: Isa,
-) -> None:
-    """Rows of `length` halves, `step` apart in the source. A row's last vector overlaps the one before."""
+def _copy_rows(source: Matrix, target: Matrix, isa: Isa, *, step: Value, rows: Value, length: Value) -> None:
+    """Rows of `length` elements, `step` apart in the source. A row's last vector overlaps the one before."""
 
     def copy(known_step: int, width: int, has_loop: bool) -> None:
         for row in loop(0, rows):
-            to, line = target + row * pitch, source + row * stride
+            to, line = target.at(row), source.at(row)
             for at in loop(0, length - width, width) if has_loop else (constant(0),):
-                (line + (at * step + stride * _ROWS_AHEAD)).prefetch()
+                (line + (at * step + source.stride * _ROWS_AHEAD)).prefetch()
                 (to + at).store(_load(line, at, step, known_step, width))
             (to + (length - width)).store(_load(line, length - width, step, known_step, width))
 
@@ -128,6 +112,6 @@ def _load(line: Pointer, at: Value, step: Value, known_step: int, width: int) ->
         return (line + at).load(width)
     if known_step == 0 or width < 4:
         return (line + at * step).load_strided(step, width, constant(width))
-    # The second vector starts a half early, so that it ends on the last half that is wanted.
+    # The second vector starts one element early, so that it ends on the last that is wanted.
     first, second = ((line + (at * 2 + offset)).load(width) for offset in (0, width - 1))
     return shuffle(first, [*range(0, width, 2), *range(width + 1, 2 * width, 2)], second)

@@ -6,14 +6,14 @@ stride, each of its phases is gathered as a grid of its own, so that neighbourin
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...._sizes import ceil_div, even_block, share
+from ...._sizes import ceil_div, even_block, round_up, share
 from ..gemm.partition import worker_count
-from ..isa import Isa
-from ..jit import CACHE_LINE, Schedule
+from ..jit import Schedule
 from .gather import PITCH_MULTIPLE
 from .operand import Axis, Operand
+from .shapes import Target
 
 # A spot is three words: where a vector of pixels is in the windows and in a dense block, and its length.
 SPOT_WORDS = 3
@@ -43,25 +43,25 @@ class Layout(NamedTuple):
     schedule: Schedule
 
 
-def lay_out(windows: Operand, sums_pixels: bool, threads: int, isa: Isa) -> Layout | None:
+def lay_out(windows: Operand, sums_pixels: bool, target: Target) -> Layout | None:
     """None if even a small block is too large. What affects a sum ignores the thread count."""
-    if 4 * isa.lanes * windows.taps > _MAX_SCRATCH_BYTES:
+    if 4 * target.isa.lanes * windows.taps > _MAX_SCRATCH_BYTES:
         return None
     extended, taps = _extend(windows)
     halo = max(taps[1::2])
     pixels = even_block(windows.pixels, min(max(4 * halo, 256), 1024), PITCH_MULTIPLE)
-    span = share(_span(windows, extended, min(pixels, windows.pixels)) + halo, 1, PITCH_MULTIPLE)
+    span = round_up(_span(windows, extended, min(pixels, windows.pixels)) + halo, PITCH_MULTIPLE)
     # A cache line of channels, or enough rows to repay finding each.
     unit = PITCH_MULTIPLE if windows.channels_inner else 4
     channels = even_block(
         windows.channels, max(_BLOCK_FLOATS // (span * extended.taps * unit), 1) * unit, unit
     )
     largest = Blocks(windows.pixels, halo, pixels, span, channels, windows.pixels)
-    scratch = sum(scratch_parts(largest, extended.taps, windows.taps, isa))
-    if scratch > _MAX_SCRATCH_BYTES:
+    scratch = _scratch_for(largest, extended.taps, windows.taps, target)
+    if 4 * sum(scratch.values()) > _MAX_SCRATCH_BYTES:
         return None
 
-    workers = worker_count(_COST_OF_A_TAP * windows.pixels * windows.window, threads)
+    workers = worker_count(_COST_OF_A_TAP * windows.pixels * windows.window, target.threads)
     channels = min(channels, share(windows.channels, workers, unit))
     channel_tasks = ceil_div(windows.channels, channels)
     task_pixels = share(windows.pixels, 1 if sums_pixels else ceil_div(4 * workers, channel_tasks), pixels)
@@ -70,16 +70,18 @@ def lay_out(windows: Operand, sums_pixels: bool, threads: int, isa: Isa) -> Layo
     return Layout(extended, taps, blocks, Schedule(tasks, min(workers, tasks), scratch))
 
 
-def scratch_parts(blocks: Any, gathered_taps: Any, taps: Any, isa: Isa) -> list[Any]:
-    """In bytes: gathered halves, windows, a dense block, a vector for each channel and tap, and two tables.
-
-    From numbers or from `Value`s. Each part has room for a vector that runs past its end.
-    """
+def _scratch_for(blocks: Blocks, gathered_taps: int, taps: int, target: Target) -> dict[str, int]:
     windows, dense = blocks.block_span * gathered_taps, blocks.block_pixels + PITCH_MULTIPLE
-    by_channel = (2 * (windows + dense + taps), 4 * windows, 4 * dense, 4 * isa.lanes * taps)
-    tables = (8 * SPOT_WORDS * blocks.block_pixels, 8 * taps)
-    sizes = (*(size * blocks.block_channels for size in by_channel), *tables)
-    return [(size + (2 * CACHE_LINE - 1)) & -CACHE_LINE for size in sizes]
+    by_channel = {
+        "gathered": ceil_div((windows + dense + taps) * target.dtype.itemsize, 4),
+        "windows": windows,
+        "dense": dense,
+        "per_tap": target.isa.lanes * taps,
+    }
+    floats = {name: size * blocks.block_channels for name, size in by_channel.items()}
+    floats |= {"spots": 2 * SPOT_WORDS * blocks.block_pixels, "tap_offsets": 2 * taps}  # two floats to a word
+    # Each has room for a vector that runs past its end.
+    return {name: size + target.isa.lanes for name, size in floats.items()}
 
 
 def _extend(windows: Operand) -> tuple[Operand, list[int]]:

@@ -4,26 +4,24 @@ The loops, panels and register tile are those of `gemm`. Layouts are told apart 
 block, so that one compiled kernel serves every convolution and both of its gradients.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from ...._sizes import ceil_div, even_block
-from ..gemm.arguments import Order
-from ..gemm.blocked import scratch_floats
-from ..gemm.pack import RUN, pack_across, pack_runs, pack_transposing, padded
-from ..gemm.partition import worker_count
-from ..gemm.tile import multiply_tiles, tile_heights
+from ..gemm import blocked
+from ..gemm.arguments import Rectangle
+from ..gemm.pack import Block, pack_a, pack_b, padded
+from ..gemm.partition import task_size, worker_count
 from ..isa import Isa
 from ..jit import (
-    F32,
-    I16,
+    Matrix,
     Pointer,
     Record,
     Schedule,
+    Scratch,
     Value,
-    constant,
     either,
     kernel,
     loop,
@@ -31,11 +29,13 @@ from ..jit import (
     select,
     when,
 )
-from .arguments import Call, Operands, bias_of, tensor_of
 from .epilogue import finish
 from .gather import PITCH_MULTIPLE, gather
-from .operand import place_of, plain_offset
-from .partition import rectangle
+from .operand import Call, Group, group_of, place_of, plain_offset
+from .shapes import Target
+
+# Gathering and packing a value takes about the time of this many multiply-adds.
+_COST_OF_A_READ = 12
 
 
 class Product(NamedTuple):
@@ -52,31 +52,29 @@ class Product(NamedTuple):
 
 
 def cut(
-    groups: int, rows: int, columns: int, depth: int, sums_pixels: tuple[bool, bool], threads: int, isa: Isa
+    groups: int, rows: int, columns: int, depth: int, sums_pixels: tuple[bool, bool], target: Target
 ) -> tuple[Product, Schedule]:
     """K is never cut between tasks, and its blocks ignore the thread count, so threads affect no sum."""
-    workers = worker_count(
-        groups * depth * max(rows, isa.tile_rows) * max(columns, isa.tile_columns), threads
-    )
-    task_rows, task_columns = rectangle(groups, rows, columns, workers, isa)
+    isa = target.isa
+    work = groups * depth * max(rows, isa.tile_rows) * max(columns, isa.tile_columns)
+    workers = worker_count(work, target.threads)
+    task_rows, task_columns = task_size(groups, rows, columns, workers, isa, _COST_OF_A_READ)
     product = Product(rows, columns, depth, *sums_pixels, task_rows, task_columns, block_depth(depth, isa))
     tasks = groups * ceil_div(rows, task_rows) * ceil_div(columns, task_columns)
-    return product, Schedule(tasks, min(workers, tasks), scratch_bytes(product, isa))
+    return product, Schedule(tasks, min(workers, tasks), scratch_for(product, target))
 
 
 def block_depth(depth: int, isa: Isa) -> int:
     return even_block(depth, isa.depth, PITCH_MULTIPLE)
 
 
-def scratch_bytes(p: Product, isa: Isa) -> int:
-    """A gathered block, what `gemm` needs, and room for the epilogue to read a vector past the sums."""
-    floats = scratch_floats(p.depth, p.task_rows, p.task_columns, p.block_depth, isa) + isa.lanes
-    return 2 * _block_halves(isa) + 4 * floats
-
-
-def _block_halves(isa: Isa) -> int:
-    """Room for a gathered block either way round, with its rows at `_pitch`."""
-    return (isa.block_columns + 2 * PITCH_MULTIPLE) * (isa.depth + 2 * PITCH_MULTIPLE)
+def scratch_for(p: Product, target: Target) -> dict[str, int]:
+    """What `gemm` needs, and room for a gathered block either way round, with its rows at `_pitch`."""
+    isa = target.isa
+    scratch = blocked.scratch_for(p.depth, p.task_rows, p.task_columns, p.block_depth, isa)
+    scratch["sums"] += isa.lanes  # the epilogue may read a vector past them
+    elements = (isa.block_columns + 2 * PITCH_MULTIPLE) * (isa.depth + 2 * PITCH_MULTIPLE)
+    return scratch | {"gathered": elements * target.dtype.itemsize // 4}
 
 
 def _pitch(length: Value) -> Value:
@@ -87,130 +85,75 @@ def _pitch(length: Value) -> Value:
 class _Side(NamedTuple):
     """A or B, in generated code. Its lines are rows of A or columns of B."""
 
-    described: Record
-    start: Pointer
+    group: Group
     sums_pixels: Value
 
     @property
     def is_along_depth(self) -> Value:
-        return self.described.channels_inner != self.sums_pixels
+        return self.group.described.channels_inner != self.sums_pixels
 
     def block(
         self, line: Value, lines: Value, k: Value, depth: Value, room: Pointer, isa: Isa
-    ) -> tuple[Pointer, Value]:
-        """A block with contiguous rows, and their pitch: in the tensor if it can be, or else in `room`."""
-        d, summed = self.described, self.sums_pixels != 0
-        pixel, pixels = select(summed, k, line), select(summed, depth, lines)
-        position, positions = select(summed, line, k), select(summed, lines, depth)
-        place = place_of(d, pixel)
-        in_tensor = (d.is_matrix != 0) & (place[3] + pixels <= d.pixels3)
+    ) -> Iterator[Block]:
+        """A branch for each way that the block may lie. It is in the tensor, or else gathered in `room`."""
+        (d, start), summed = self.group, self.sums_pixels != 0
+        pairs = zip((k, depth, line, lines), (line, lines, k, depth), strict=True)
+        part = Rectangle(*(select(summed, *pair) for pair in pairs))  # pixels by window positions
+        place = place_of(d, part.top)
+        in_tensor = (d.is_matrix != 0) & (place[3] + part.height <= d.pixels3)
         pitch = _pitch(select(self.is_along_depth, depth, lines))
         with when(in_tensor == 0):
-            gather(d, self.start, d.channels, pixel, pixels, position, positions, room, pitch, isa)
-        corner = self.start + (plain_offset(d, place) + position * d.channel_stride)
-        address = select(in_tensor, Value(corner.llvm), Value(room.llvm))
-        stride = select(d.channels_inner != 0, d.stride3, d.channel_stride)
-        return Pointer(address.llvm, I16), select(in_tensor, stride, pitch)
+            gather(self.group, d.channels, part, Matrix(room, pitch), isa)
+        corner = start + (plain_offset(d, place) + part.left * d.channel_stride)
+        first = Pointer(select(in_tensor, Value(corner.llvm), Value(room.llvm)).llvm, start.kind)
+        stride = select(in_tensor, select(d.channels_inner != 0, d.stride3, d.channel_stride), pitch)
+        for along in either(self.is_along_depth):
+            yield Block(first, stride, 1, lines, depth) if along else Block(first, 1, stride, lines, depth)
 
 
-class Rectangle(NamedTuple):
-    top: Value
-    height: Value
-    left: Value
-    width: Value
+class _Gathered(NamedTuple):
+    """A task's operands, as `blocked.strips` takes them."""
+
+    a: _Side
+    b: _Side
+    task: Rectangle
+    room: Pointer
+    isa: Isa
+
+    def pack_a(self, k: Value, depth: Value, panels: Pointer) -> None:
+        task, isa = self.task, self.isa
+        most = isa.block_columns // isa.tile_rows * isa.tile_rows
+        for row in loop(0, task.height, most):
+            for block in self.a.block(
+                task.top + row, minimum(task.height - row, most), k, depth, self.room, isa
+            ):
+                pack_a(block, panels + row * padded(depth), isa)
+
+    def pack_b(self, k: Value, depth: Value, column: Value, columns: Value, panels: Pointer) -> None:
+        for block in self.b.block(self.task.left + column, columns, k, depth, self.room, self.isa):
+            pack_b(block, panels, self.isa)
+
+    def a_is_along_depth(self) -> Iterable[bool]:
+        return either(self.a.is_along_depth)
 
 
-@kernel(Call, Operands, Product)
-def implicit(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+def strips(
+    job: Record, group: Value, task: Rectangle, scratch: Scratch, dtype: torch.dtype, isa: Isa
+) -> Iterator[tuple[Rectangle, Matrix]]:
+    """A loop over a rectangle's finished sums, a strip at a time."""
+    a, b = (_Side(group_of(job, name, group, dtype), getattr(job, f"{name}_sums_pixels")) for name in "ab")
+    operands = _Gathered(a, b, task, scratch.gathered, isa)
+    for strip, sums in blocked.strips(job, operands, task.height, task.width, scratch, isa):
+        yield strip._replace(top=task.top + strip.top, left=task.left + strip.left), sums
+
+
+@kernel(Call, Product)
+def implicit(job: Record, number: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
+    """For each group, out = A B + bias."""
     across = (job.columns + job.task_columns - 1) // job.task_columns
     down = (job.rows + job.task_rows - 1) // job.task_rows
     group = number // across // down
     top, left = number // across % down * job.task_rows, number % across * job.task_columns
     height, width = minimum(job.rows - top, job.task_rows), minimum(job.columns - left, job.task_columns)
-    out, start = tensor_of(job, "out", group)
     for strip, sums in strips(job, group, Rectangle(top, height, left, width), scratch, dtype, isa):
-        finish(out, start, bias_of(job, out, group), *strip, sums, constant(isa.block_columns), dtype, isa)
-
-
-def strips(
-    job: Record, group: Value, task: Rectangle, scratch: Pointer, dtype: torch.dtype, isa: Isa
-) -> Iterator[tuple[Rectangle, Pointer]]:
-    """A loop over a rectangle's finished sums, a strip at a time. Their rows are `block_columns` apart."""
-    room = scratch.to(I16)
-    packed_b = (room + _block_halves(isa)).to(F32)
-    packed_a = packed_b + job.block_depth * isa.block_columns
-    all_sums = packed_a + job.block_depth * job.task_rows
-    a = _Side(*tensor_of(job, "a", group), job.a_sums_pixels)
-    b = _Side(*tensor_of(job, "b", group), job.b_sums_pixels)
-
-    for k in loop(0, job.depth, job.block_depth):
-        depth = minimum(job.depth - k, job.block_depth)
-        _pack_a(a, task.top, task.height, k, depth, room, packed_a, dtype, isa)
-        for column in loop(0, task.width, isa.block_columns):
-            columns = minimum(task.width - column, isa.block_columns)
-            _pack_b(b, task.left + column, columns, k, depth, room, packed_b, dtype, isa)
-            for row in loop(0, task.height, isa.tile_rows):
-                rows = minimum(task.height - row, isa.tile_rows)
-                strip = column * job.task_rows + row * isa.block_columns
-                sums = all_sums + select(job.depth > job.block_depth, strip, 0)
-                operands = (packed_a + row * padded(depth), packed_b, columns, depth, sums, k > 0)
-                _multiply(operands, rows, a.is_along_depth, room, isa)
-                with when(k + depth == job.depth):
-                    yield Rectangle(task.top + row, rows, task.left + column, columns), sums
-
-
-def _multiply(
-    operands: tuple[Pointer, Pointer, Value, Value, Pointer, Value],
-    rows: Value,
-    along_depth: Value,
-    room: Pointer,
-    isa: Isa,
-) -> None:
-    nothing_upcoming = (room, constant(0), constant(1), constant(0), constant(0))
-    for along in either(along_depth):
-        for height in tile_heights(rows, isa):
-            order = Order.ALONG_DEPTH if along else Order.ACROSS_DEPTH
-            multiply_tiles(*operands, *nothing_upcoming, height, order, isa)
-
-
-def _pack_a(
-    a: _Side,
-    top: Value,
-    height: Value,
-    k: Value,
-    depth: Value,
-    room: Pointer,
-    panels: Pointer,
-    dtype: torch.dtype,
-    isa: Isa,
-) -> None:
-    most = isa.block_columns // isa.tile_rows * isa.tile_rows
-    for row in loop(0, height, most):
-        rows = minimum(height - row, most)
-        block, pitch = a.block(top + row, rows, k, depth, room, isa)
-        target = (rows, depth, panels + row * padded(depth), isa.tile_rows)
-        for along in either(a.is_along_depth):
-            if along:
-                pack_runs(block, pitch, constant(1), *target, RUN, True, dtype, isa)
-            else:
-                pack_across(block, constant(1), pitch, *target, True, dtype, isa)
-
-
-def _pack_b(
-    b: _Side,
-    left: Value,
-    columns: Value,
-    k: Value,
-    depth: Value,
-    room: Pointer,
-    panels: Pointer,
-    dtype: torch.dtype,
-    isa: Isa,
-) -> None:
-    block, pitch = b.block(left, columns, k, depth, room, isa)
-    target = (columns, depth, panels, isa.tile_columns)
-    for along in either(b.is_along_depth):
-        if along:
-            pack_transposing(block, pitch, *target, dtype, isa)
-        else:
-            pack_across(block, constant(1), pitch, *target, True, dtype, isa)
+        finish(job, group, group_of(job, "out", group, dtype), strip, sums, isa)

@@ -8,16 +8,15 @@ from torch import Tensor
 
 from ...._internals import convolution as stock
 from ...._internals.onednn import is_enabled as is_onednn_enabled
+from ...._internals.tensors import empty_on_cpu
 from ...operands import address, check_storages
 from ...strides import extent
 from .. import isa
 from ..native import Work, is_tuned
 from . import passes
 from .passes import Pass
-from .route import Target
-from .shapes import Settings, Strided, dense, describe
+from .shapes import Settings, Strided, Target, dense, describe
 
-_CPU = torch.device("cpu")
 _MAX_PLANS = 1024
 
 
@@ -71,15 +70,16 @@ def backward(
 
 
 def _run(result: _Result, addresses: list[int], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out = torch.empty_strided(*result.layout, dtype=dtype, device=_CPU)
+    out = empty_on_cpu(*result.layout, dtype)
     if result.work.has_gaps:
         if bias is None:
             out.zero_()
         else:
             out.movedim(1, -1).copy_(bias)
     windows, factor = addresses[result.windows], 0 if result.factor is None else addresses[result.factor]
-    for launch in result.work.launches:
-        launch.run(windows, factor, out.data_ptr(), 0 if bias is None else address(bias))
+    for launch, swapped in result.work.steps:
+        a, b = (factor, windows) if swapped else (windows, factor)
+        launch(a, b, out.data_ptr(), 0 if bias is None else address(bias))
     return out
 
 
@@ -122,7 +122,9 @@ def _plan(
     ]
     target = Target(input.dtype, isa.current(), torch.get_num_threads())
     results = make(*layouts, *others, tuned, dense(shape, choice.output), choice, settings, target)
-    return None if results is None else _Plan([2 * extent(*layout) for layout in layouts], results)
+    return (
+        None if results is None else _Plan([input.itemsize * extent(*layout) for layout in layouts], results)
+    )
 
 
 def _kinds_of_work(weight: Sequence[int], settings: Settings) -> tuple[Work, Work, Work]:

@@ -5,11 +5,15 @@ shifts the pixel. One form describes every tensor of a convolution. The input ha
 output has one tap. So has the weight, whose "pixels" are the input's window positions.
 """
 
+import itertools
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..jit import I64, Pointer, Record, Value, Variable, minimum, repeat_while, select
+import torch
+
+from ..jit import I64, Number, Pointer, Record, Value, Variable, minimum, repeat_while, select
 from .shapes import Strided
 
 # The dimensions that may have taps. Dimension 0 is the batch.
@@ -68,13 +72,13 @@ class Operand(NamedTuple):
     def window(self) -> int:
         return self.channels * self.taps
 
-    def words(self) -> list[int]:
+    def words(self) -> "array[int]":
         """The values of `_FIELDS`."""
         last = self.axes[-1]
         inner_stride = self.channel_stride if self.channels_inner else last.stride
         is_matrix = inner_stride == 1 and all(axis.is_plain for axis in self.axes)
         is_padded = any(axis.is_padded for axis in self.axes)
-        return [*self[1:], self.taps, is_matrix, is_padded, *(word for axis in self.axes for word in axis)]
+        return array("q", [*self[1:], self.taps, is_matrix, is_padded, *itertools.chain(*self.axes)])
 
 
 _FIELDS = (
@@ -134,6 +138,32 @@ def plain_axes(tensor: Strided) -> list[Axis]:
 
 def by_pixel(tensor: Strided, groups: int) -> Operand:
     return operand(plain_axes(tensor), tensor.shape[1] // groups, tensor.strides[1])
+
+
+class Call(NamedTuple):
+    """The first arguments of every kernel: the tensors' addresses, and then those of their `words()`."""
+
+    a: int
+    b: int
+    out: int
+    bias: int  # 0 if there is none
+    a_words: int
+    b_words: int
+    out_words: int
+
+
+class Group(NamedTuple):
+    """One group of an operand, in generated code."""
+
+    described: Record
+    start: Pointer
+
+
+def group_of(job: Record, name: str, group: Number, dtype: torch.dtype) -> Group:
+    """Of the operand "a", "b" or "out"."""
+    described = described_at(getattr(job, f"{name}_words"))
+    start = Pointer(getattr(job, name), dtype) + (described.offset + group * described.group_stride)
+    return Group(described, start)
 
 
 def described_at(address: Value) -> Record:

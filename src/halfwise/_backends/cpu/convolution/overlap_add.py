@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 import torch
 
-from ...._sizes import ceil_div, even_block, share
+from ...._sizes import ceil_div, even_block, round_up
+from ..gemm.arguments import Rectangle
 from ..gemm.partition import worker_count
 from ..isa import Isa
 from ..jit import (
-    F32,
     I64,
+    Matrix,
     Pointer,
     Record,
     Schedule,
+    Scratch,
     Value,
     clear,
     kernel,
@@ -30,11 +32,21 @@ from ..jit import (
     subroutine,
 )
 from . import implicit
-from .arguments import Call, Operands, bias_of, tensor_of
 from .epilogue import finish
-from .implicit import Product, Rectangle
-from .operand import Operand, described_at, operand, place_of, plain, plain_offset, stretches, unmerged
-from .shapes import Settings, Sizes, dense
+from .implicit import Product
+from .operand import (
+    Call,
+    Operand,
+    described_at,
+    group_of,
+    operand,
+    place_of,
+    plain,
+    plain_offset,
+    stretches,
+    unmerged,
+)
+from .shapes import Settings, Sizes, Target, dense
 
 # The floats that a canvas should have, and may have. Neither depends on threads, so no sum's order does.
 _CANVAS_FLOATS = 1 << 13
@@ -68,7 +80,6 @@ class Bands(NamedTuple):
     reach: int
     line_floats: int
     canvas_floats: int
-    canvas_at: int  # in bytes, in the scratch memory
 
 
 class Layout(NamedTuple):
@@ -78,16 +89,10 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    features: Sizes,
-    weight: Sizes,
-    image: Sizes,
-    tap_major: bool,
-    flipped: bool,
-    s: Settings,
-    threads: int,
-    isa: Isa,
+    features: Sizes, weight: Sizes, image: Sizes, tap_major: bool, flipped: bool, s: Settings, target: Target
 ) -> Layout | None:
     """None if even a narrow band is too large. `flipped` takes the taps in reverse."""
+    isa = target.isa
     reach = [(taps - 1) * dilation for taps, dilation in zip(weight[2:], s.dilation, strict=True)]
     full = [
         max((features[2 + i] - 1) * s.stride[i] + reach[i] + 1, s.padding[i] + image[2 + i])
@@ -118,31 +123,20 @@ def lay_out(
         pixels._replace(offset=sum(pad * at for pad, at in zip(s.padding, strides, strict=True))),
     )
     rows, depth = math.prod(features) // features[1], weight[0] // s.groups
-    sides = share(min(rows, _SIDE), 1, isa.tile_rows), share(min(channels * taps, _SIDE), 1, isa.tile_columns)
+    sides = round_up(min(rows, _SIDE), isa.tile_rows), round_up(min(channels * taps, _SIDE), isa.tile_columns)
     product = Product(rows, weight[1] * taps, depth, False, False, *sides, implicit.block_depth(depth, isa))
     bands = Bands(
-        *(
-            channels,
-            images,
-            lines,
-            image[2],
-            features[2],
-            math.prod(image[3:]),
-            math.prod(features[3:]),
-            taps,
-        ),
-        tap_major,
-        *(s.stride[0], s.padding[0], reach[0], line_floats, math.prod(canvas.shape)),
-        implicit.scratch_bytes(product, isa),
+        *(channels, images, lines, image[2], features[2], math.prod(image[3:]), math.prod(features[3:])),
+        *(taps, tap_major, s.stride[0], s.padding[0], reach[0], line_floats, math.prod(canvas.shape)),
     )
     tasks = s.groups * ceil_div(weight[1], channels) * ceil_div(image[0], images) * ceil_div(image[2], lines)
-    workers = min(worker_count(rows * math.prod(weight), threads), tasks)
-    scratch = bands.canvas_at + 4 * (bands.canvas_floats + isa.lanes)
+    workers = min(worker_count(rows * math.prod(weight), target.threads), tasks)
+    scratch = implicit.scratch_for(product, target) | {"canvas": bands.canvas_floats + isa.lanes}
     return Layout(views, (*product, *bands), Schedule(tasks, workers, scratch))
 
 
-@kernel(Call, Operands, Views, Product, Bands)
-def overlap_add(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: torch.dtype) -> None:
+@kernel(Call, Views, Product, Bands)
+def overlap_add(job: Record, number: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype) -> None:
     """A is the features, and B is the weight, whose pixels are the image's channels and the taps."""
     out = described_at(job.out_words)
     ranges = []
@@ -157,7 +151,7 @@ def overlap_add(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: t
     (line, lines), (image, images), (channel, channels) = ranges
     group = number
 
-    canvas = (scratch + job.canvas_at).to(F32)
+    canvas = scratch.canvas
     clear(canvas, job.canvas_floats, isa.lanes)
     by_feature, by_tap, by_pixel = (described_at(getattr(job, name)) for name in Views._fields)
     # The canvas's first line, counted with the padding; and where a canvas of the whole tensor would start.
@@ -173,14 +167,15 @@ def overlap_add(job: Record, number: Value, scratch: Pointer, isa: Isa, dtype: t
             for column, width in _columns(job, channel, channels, out.channels):
                 task = Rectangle(row, minimum(end_row - row, job.task_rows), column, width)
                 for strip, sums in implicit.strips(job, group, task, scratch, dtype, isa):
-                    _add_patches(by_feature, by_tap, origin, *strip, sums, isa)
+                    _add_patches(by_feature, by_tap, origin, strip, sums, isa)
 
-    _, start = tensor_of(job, "out", group)
     pixel = (image * job.lines + line) * job.line_pixels
     for before, length, place in stretches(out, place_of(out, pixel), images * lines * job.line_pixels):
         sums = origin + (by_pixel.offset + channel * by_pixel.channel_stride + plain_offset(by_pixel, place))
-        corner = (channel, channels, pixel + before, length)
-        finish(out, start, bias_of(job, out, group), *corner, sums, by_pixel.channel_stride, dtype, isa)
+        done = Rectangle(channel, channels, pixel + before, length)
+        finish(
+            job, group, group_of(job, "out", group, dtype), done, Matrix(sums, by_pixel.channel_stride), isa
+        )
 
 
 def _runs(image: Value, images: Value, whole: Value) -> Iterator[tuple[Value, Value]]:
@@ -202,16 +197,9 @@ def _columns(job: Record, channel: Value, channels: Value, total: Value) -> Iter
 
 @subroutine
 def _add_patches(
-    by_feature: Record,
-    by_tap: Record,
-    origin: Pointer,
-    row: Value,
-    rows: Value,
-    column: Value,
-    columns: Value,
-    sums: Pointer,
-    isa: Isa,
+    by_feature: Record, by_tap: Record, origin: Pointer, strip: Rectangle, sums: Matrix, isa: Isa
 ) -> None:
+    row, rows, column, columns = strip
     corners = stack_array(I64, isa.tile_rows)
     for before, length, place in stretches(by_feature, place_of(by_feature, row), rows):
         for i in loop(0, length):
@@ -220,10 +208,8 @@ def _add_patches(
     for before, length, place in stretches(by_tap, place_of(by_tap, column), columns):
         whole = select(step == 1, length & -isa.lanes, 0)
         for i in loop(0, rows):
-            source, target = (
-                sums + (i * isa.block_columns + before),
-                origin + (corners[i] + by_tap.offset + plain_offset(by_tap, place)),
-            )
+            source = sums.at(i, before)
+            target = origin + (corners[i] + by_tap.offset + plain_offset(by_tap, place))
             for at in loop(0, whole, isa.lanes):
                 (target + at).store((target + at).load(isa.lanes) + (source + at).load(isa.lanes))
             for at in loop(whole, length):

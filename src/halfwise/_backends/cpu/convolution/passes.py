@@ -11,19 +11,19 @@ from typing import NamedTuple
 
 from . import route
 from .operand import Axis, Filters, Operand, by_pixel, operand, plain_axes
-from .route import Launch, Target
-from .shapes import Settings, Strided
+from .route import Step
+from .shapes import Settings, Strided, Target
 
 
 class Pass(NamedTuple):
-    launches: list[Launch]
+    steps: list[Step]
     has_gaps: bool = False  # whether some of the output is reached by no tap, and so is not written
 
 
 def correlate(image: Strided, weight: Strided, features: Strided, settings: Settings, target: Target) -> Pass:
     """Features from an image."""
-    if launch := route.by_flipped_patches(image, weight, features, settings, target):
-        return Pass([launch])
+    if step := route.by_flipped_patches(image, weight, features, settings, target):
+        return Pass([step])
     windows, out = _windows(image, weight, features, settings), by_pixel(features, settings.groups)
     return Pass([route.over_windows(windows, _filters(weight), out, settings.groups, target)])
 
@@ -34,19 +34,19 @@ def spread(features: Strided, weight: Strided, image: Strided, settings: Setting
     The image's pixels that are a stride apart all meet the same taps. Each such phase is a correlation with
     a stride of 1, so no zero is inserted and nothing is added up in memory.
     """
-    if launch := route.by_patches(features, weight, image, settings, target):
-        return Pass([launch])
+    if step := route.by_patches(features, weight, image, settings, target):
+        return Pass([step])
     groups = settings.groups
     by_dimension = [_phases(features, weight, image, settings, i) for i in range(len(settings.stride))]
     channels = features.shape[1] // groups
-    launches = []
+    steps = []
     for phase in itertools.product(*by_dimension):
         reads, taps, writes = zip(*phase, strict=True)
         windows = operand([plain_axes(features)[0], *reads], channels, features.strides[1])
         out = operand([plain_axes(image)[0], *writes], image.shape[1] // groups, image.strides[1])
         filters = Filters(weight.strides[0], weight.strides[1], taps, channels * weight.strides[0])
-        launches.append(route.over_windows(windows, filters, out, groups, target))
-    return Pass(launches, len(launches) < math.prod(map(min, settings.stride, image.shape[2:])))
+        steps.append(route.over_windows(windows, filters, out, groups, target))
+    return Pass(steps, len(steps) < math.prod(map(min, settings.stride, image.shape[2:])))
 
 
 def weight_gradient(

@@ -1,19 +1,16 @@
 """Which kernel computes a sum. It follows from shape and layout, and never from a timing."""
 
-import array
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from array import array
 from typing import NamedTuple
-
-import torch
 
 from ..gemm import Form, plan_product
 from ..gemm.skinny import MAX_ROWS
-from ..isa import Isa
-from ..jit import Kernel, Schedule
+from ..jit import Launch
 from . import depthwise, halo, implicit, overlap_add
 from .operand import Filters, Operand, by_pixel, operand, plain, plain_axes, unmerged
-from .shapes import Settings, Strided
+from .shapes import Settings, Strided, Target
 
 # Fewer lines than this leave most of a register tile empty.
 _FEW = 16
@@ -21,59 +18,46 @@ _FEW = 16
 _MANY_PHASES = 9
 
 
-class Target(NamedTuple):
-    dtype: torch.dtype
-    isa: Isa
-    threads: int
+class Step(NamedTuple):
+    launch: Launch  # takes the addresses of A, B, the output and the bias
+    swapped: bool = False  # whether the tensor that is read through the taps is B
 
 
-class Launch(NamedTuple):
-    bound: Callable[..., None]
-    swapped: bool  # whether the windows are B
-    words: Sequence[object]  # which the kernel reads by address
-
-    def run(self, windows: int, factor: int, out: int, bias: int) -> None:
-        """On checked addresses. `windows` is the tensor that is read through the taps."""
-        if self.swapped:
-            windows, factor = factor, windows
-        self.bound(windows, factor, out, bias)
-
-
-def over_windows(windows: Operand, filters: Filters, out: Operand, groups: int, target: Target) -> Launch:
+def over_windows(windows: Operand, filters: Filters, out: Operand, groups: int, target: Target) -> Step:
     """Each pixel's sum over its window. The product is turned so that its columns lie along memory."""
     weight = filters.matching(windows, out.channels)
     is_depthwise = windows.channels == out.channels == 1
-    if is_depthwise and (launch := _depthwise(windows, weight, out, groups, False, target)):
-        return launch
+    if is_depthwise and (step := _depthwise(windows, weight, out, groups, False, target)):
+        return step
     suits_gemm = groups == 1 and (out.channels_inner or out.pixels <= MAX_ROWS)
-    if suits_gemm and (launch := _plain_product(windows, weight, out, target)):
-        return launch
+    if suits_gemm and (step := _plain_product(windows, weight, out, target)):
+        return step
     if out.channels_inner:
         return _implicit(windows, weight, out, groups, (False, True), target)
     return _implicit(weight, windows, out, groups, (True, False), target)._replace(swapped=True)
 
 
-def over_pixels(windows: Operand, factor: Operand, out: Filters, groups: int, target: Target) -> Launch:
+def over_pixels(windows: Operand, factor: Operand, out: Filters, groups: int, target: Target) -> Step:
     """Each window position's sum over all pixels, times each of the factor's channels."""
     if windows.channels == factor.channels == 1:
         each_channel = operand(out.taps, 1, out.written_stride)
-        if launch := _depthwise(windows, factor, each_channel, groups, True, target):
-            return launch
+        if step := _depthwise(windows, factor, each_channel, groups, True, target):
+            return step
     matrix = out.matching(windows, factor.channels)._replace(channels_inner=False)
     return _implicit(factor, windows, matrix, groups, (True, True), target)._replace(swapped=True)
 
 
-def channel_sums(tensor: Strided, target: Target) -> Launch:
+def channel_sums(tensor: Strided, target: Target) -> Step:
     """To be run without a factor."""
     each = by_pixel(tensor, tensor.shape[1])
-    launch = _depthwise(each, each, operand([], 1, 1), tensor.shape[1], True, target)
-    assert launch, "a block without taps always fits"
-    return launch
+    step = _depthwise(each, each, operand([], 1, 1), tensor.shape[1], True, target)
+    assert step, "a block without taps always fits"
+    return step
 
 
 def by_patches(
     features: Strided, weight: Strided, image: Strided, settings: Settings, target: Target
-) -> Launch | None:
+) -> Step | None:
     """An image from features by overlap and add, if that suits them."""
     if not _suits_overlap_add(features, weight, settings):
         return None
@@ -82,7 +66,7 @@ def by_patches(
 
 def by_flipped_patches(
     image: Strided, weight: Strided, features: Strided, settings: Settings, target: Target
-) -> Launch | None:
+) -> Step | None:
     """Very few features from many channels. With a stride of 1, that is a spread with the taps reversed."""
     written, summed, *taps = weight.shape
     if settings.groups * max(settings.stride) > 1 or math.prod(taps) == 1 or written > min(4, summed // 8):
@@ -98,19 +82,20 @@ def by_flipped_patches(
 
 def _overlap_add(
     features: Strided, weight: Strided, image: Strided, flipped: bool, settings: Settings, target: Target
-) -> Launch | None:
+) -> Step | None:
     written, *taps = map(plain, weight.shape[1:], weight.strides[1:])
     tap_major = written.stride == 1 and written.pixels >= _FEW  # so that the weight is read in place
     shapes = (features.shape, weight.shape, image.shape)
-    layout = overlap_add.lay_out(*shapes, tap_major, flipped, settings, target.threads, target.isa)
+    layout = overlap_add.lay_out(*shapes, tap_major, flipped, settings, target)
     if layout is None:
         return None
     a = by_pixel(features, settings.groups)
     b = operand([*taps, written] if tap_major else [written, *taps], a.channels, weight.strides[0])
     out = unmerged(plain_axes(image), weight.shape[1], image.strides[1])
     tables = [each.words() for each in (a, b, out, *layout.views)]
-    kernel = overlap_add.overlap_add(target.isa, target.dtype)
-    return _bind(kernel, layout.schedule, tables, layout.sizes)
+    return Step(
+        overlap_add.overlap_add.bind(layout.schedule, (*tables, *layout.sizes), target.isa, target.dtype)
+    )
 
 
 def _suits_overlap_add(features: Strided, weight: Strided, settings: Settings) -> bool:
@@ -125,15 +110,15 @@ def _suits_overlap_add(features: Strided, weight: Strided, settings: Settings) -
 
 def _implicit(
     a: Operand, b: Operand, out: Operand, groups: int, sums_pixels: tuple[bool, bool], target: Target
-) -> Launch:
+) -> Step:
     rows, depth = (a.window, a.pixels) if sums_pixels[0] else (a.pixels, a.window)
     columns = b.window if sums_pixels[1] else b.pixels
-    product, schedule = implicit.cut(groups, rows, columns, depth, sums_pixels, target.threads, target.isa)
-    kernel = implicit.implicit(target.isa, target.dtype)
-    return _bind(kernel, schedule, [each.words() for each in (a, b, out)], product)
+    product, schedule = implicit.cut(groups, rows, columns, depth, sums_pixels, target)
+    arguments = (a.words(), b.words(), out.words(), *product)
+    return Step(implicit.implicit.bind(schedule, arguments, target.isa, target.dtype))
 
 
-def _plain_product(windows: Operand, weight: Operand, out: Operand, target: Target) -> Launch | None:
+def _plain_product(windows: Operand, weight: Operand, out: Operand, target: Target) -> Step | None:
     """By `gemm`, if all three are matrices: as with a 1 × 1 filter, or one as large as the image."""
     if any(
         axis.is_padded or (axis.taps > 1 and (axis.pixels > 1 or axis.dilation < 0)) for axis in windows.axes
@@ -150,26 +135,25 @@ def _plain_product(windows: Operand, weight: Operand, out: Operand, target: Targ
     result = (dtype, shape, (out.axes[-1].stride, out.channel_stride))
     bias = (dtype, shape[1:], (1,))
     plan = plan_product(Form.MM, a, b, bias, result, "none", target.isa, target.threads, False)
-    return plan and Launch(plan.run, False, ())
+    if plan is None:
+        return None
+    unscaled = (0, 1.0, 1.0)  # the rest of `gemm`'s `Call`
+    return Step(
+        dataclasses.replace(plan.launch, arguments=(*unscaled, *plan.launch.arguments)), plan.transposed
+    )
 
 
 def _depthwise(
     windows: Operand, factor: Operand, out: Operand, groups: int, sums_pixels: bool, target: Target
-) -> Launch | None:
+) -> Step | None:
     inner = operand(windows.axes, groups, windows.group_stride).channels_inner
     operands = [
         each._replace(channels=groups, channel_stride=each.group_stride, channels_inner=inner)
         for each in (windows, factor, out)
     ]
-    layout = halo.lay_out(operands[0], sums_pixels, target.threads, target.isa)
+    layout = halo.lay_out(operands[0], sums_pixels, target)
     if layout is None:
         return None
-    kernel = (depthwise.summed if sums_pixels else depthwise.filtered)(target.isa, target.dtype)
-    tables = [*(each.words() for each in (*operands, layout.extended)), layout.taps]
-    return _bind(kernel, layout.schedule, tables, layout.blocks)
-
-
-def _bind(kernel: Kernel, schedule: Schedule, tables: Sequence[list[int]], sizes: Sequence[int]) -> Launch:
-    """The kernel's last arguments are the addresses of `tables`, and then `sizes`."""
-    words = [array.array("q", table) for table in tables]
-    return Launch(kernel.bind(schedule, (*(each.buffer_info()[0] for each in words), *sizes)), False, words)
+    kernel = depthwise.summed if sums_pixels else depthwise.filtered
+    tables = [*(each.words() for each in (*operands, layout.extended)), array("q", layout.taps)]
+    return Step(kernel.bind(layout.schedule, (*tables, *layout.blocks), target.isa, target.dtype))

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ...strides import Sizes, channels_last_strides, contiguous_strides
+from ..isa import Isa
 
 # Beyond this, PyTorch has limits of its own, and an offset could overflow.
 _LARGEST_SETTING = 1 << 24
@@ -12,6 +15,14 @@ _LARGEST_SETTING = 1 << 24
 class Strided(NamedTuple):
     shape: Sizes
     strides: Sizes
+
+
+class Target(NamedTuple):
+    """What a plan is made for."""
+
+    dtype: torch.dtype
+    isa: Isa
+    threads: int
 
 
 class Settings(NamedTuple):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..jit import I16, Pointer, Record, Value, loop, minimum
+from ..jit import Number, Pointer, Record, Value, loop, minimum
+from .pack import Block
 
 
 class Call(NamedTuple):
@@ -81,17 +82,28 @@ class Order(enum.Enum):
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for."""
+    """What a kernel is compiled for. Each operand has its own storage type, and the addend the output's."""
 
-    dtype: torch.dtype
+    a: torch.dtype
+    b: torch.dtype
+    out: torch.dtype
     a_order: Order
     b_order: Order
     activation: str = "none"
 
 
+class Rectangle(NamedTuple):
+    top: Value
+    height: Value
+    left: Value
+    width: Value
+
+
 class Task(NamedTuple):
     """A rectangle of one output matrix, in generated code. The pointers are at its first row and column."""
 
+    job: Record
+    variant: Variant
     a: Pointer
     b: Pointer
     out: Pointer
@@ -99,20 +111,38 @@ class Task(NamedTuple):
     rows: Value
     columns: Value
 
+    def a_block(self, k: Value, depth: Value) -> Block:
+        strides = _known(self.variant.a_order, self.job.a_row, self.job.a_depth)
+        return Block(self.a + k * self.job.a_depth, *strides, self.rows, depth)
 
-def rectangles(job: Record, number: Value) -> Iterator[Task]:
+    def b_block(self, k: Value, depth: Value, column: Number, columns: Value) -> Block:
+        strides = _known(self.variant.b_order, self.job.b_column, self.job.b_depth)
+        return Block(self.b + (k * self.job.b_depth + column * self.job.b_column), *strides, columns, depth)
+
+
+def _known(order: Order, line_stride: Value, depth_stride: Value) -> tuple[Number, Number]:
+    return (
+        1 if order is Order.ACROSS_DEPTH else line_stride,
+        1 if order is Order.ALONG_DEPTH else depth_stride,
+    )
+
+
+def tasks(job: Record, number: Value, variant: Variant) -> Iterator[Task]:
     """A loop over the rectangles of task `number`: one for each of its matrices."""
     column = number % job.column_tasks * job.task_columns
     row = number // job.column_tasks % job.row_tasks * job.task_rows
     first = number // job.column_tasks // job.row_tasks * job.task_batches
+    dtypes = {"a": variant.a, "b": variant.b, "out": variant.out, "addend": variant.out}
     for batch in loop(first, minimum(first + job.task_batches, job.outer_batches * job.inner_batches)):
         outer, inner = batch // job.inner_batches, batch % job.inner_batches
         a, b, out, addend = (
-            Pointer(getattr(job, name), I16)
+            Pointer(getattr(job, name), dtype)
             + (outer * getattr(job, f"{name}_outer") + inner * getattr(job, f"{name}_inner"))
-            for name in ("a", "b", "out", "addend")
+            for name, dtype in dtypes.items()
         )
         yield Task(
+            job,
+            variant,
             a=a + row * job.a_row,
             b=b + column * job.b_column,
             out=out + (row * job.out_row + column * job.out_column),

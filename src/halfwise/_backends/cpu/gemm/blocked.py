@@ -5,82 +5,118 @@ For each block of K it packs its rows of A, and then B a block at a time. That b
 while every panel of A passes over it. Sums wait in float32 for the last block of K.
 """
 
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
 from ...._sizes import ceil_div
 from ..isa import Isa
-from ..jit import F32, Pointer, Record, Value, constant, kernel, loop, maximum, minimum, select, when
-from .arguments import Call, Geometry, Order, Partition, Task, Variant, rectangles
+from ..jit import (
+    Matrix,
+    Pointer,
+    Record,
+    Scratch,
+    Value,
+    constant,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    select,
+    when,
+)
+from .arguments import Call, Geometry, Order, Partition, Rectangle, Task, Variant, tasks
 from .epilogue import finish
-from .pack import RUN, pack_across, pack_runs, pack_transposing, padded
-from .tile import multiply_tiles, tile_heights
+from .pack import pack_a, pack_b, padded
+from .tile import Panels, Upcoming, multiply_strip, packed_strip, tile_heights
 
 
-def scratch_floats(depth: int, rows: int, columns: int, block_depth: int, isa: Isa) -> int:
-    """For a task's packed B, packed A and sums. With one block of K, one strip of sums is enough."""
+class Operands(Protocol):
+    """Where a task's A and B come from. Rows and columns count from the corner of its rectangle."""
+
+    def pack_a(self, k: Value, depth: Value, panels: Pointer) -> None: ...
+
+    def pack_b(
+        self, k: Value, depth: Value, column: Value, columns: Value, panels: Pointer
+    ) -> Upcoming | None:
+        """Returns what to prefetch meanwhile."""
+
+    def a_is_along_depth(self) -> Iterable[bool]:
+        """One answer, or a branch for each."""
+
+
+def scratch_for(depth: int, rows: int, columns: int, block_depth: int, isa: Isa) -> dict[str, int]:
+    """For a task of `rows` × `columns`. With one block of K, one strip of sums is enough."""
     sum_rows = isa.tile_rows if depth <= block_depth else rows * ceil_div(columns, isa.block_columns)
-    return (isa.block_columns + rows) * block_depth + sum_rows * isa.block_columns
+    return {
+        "packed_b": isa.block_columns * block_depth,
+        "packed_a": rows * block_depth,
+        "sums": sum_rows * isa.block_columns,
+    }
+
+
+def strips(
+    job: Record, operands: Operands, height: Value, width: Value, scratch: Scratch, isa: Isa
+) -> Iterator[tuple[Rectangle, Matrix]]:
+    """The loops of the product. Their body gets each strip of the rectangle, with its finished sums."""
+    for k in loop(0, job.depth, job.block_depth):
+        depth = minimum(job.depth - k, job.block_depth)
+        operands.pack_a(k, depth, scratch.packed_a)
+        for column in loop(0, width, isa.block_columns):
+            columns = minimum(width - column, isa.block_columns)
+            upcoming = operands.pack_b(k, depth, column, columns, scratch.packed_b)
+            panels = (columns + (isa.tile_columns - 1)) // isa.tile_columns
+            for row in loop(0, height, isa.tile_rows):
+                rows = minimum(height - row, isa.tile_rows)
+                place = select(
+                    job.depth > job.block_depth, column * job.task_rows + row * isa.block_columns, 0
+                )
+                sums, later = (
+                    Matrix(scratch.sums + place, isa.block_columns),
+                    (height - row - 1) // isa.tile_rows,
+                )
+                for is_along_depth in operands.a_is_along_depth():
+                    for tile_rows in tile_heights(rows, isa):
+                        multiply_strip(
+                            packed_strip(scratch.packed_a + row * padded(depth), is_along_depth, isa),
+                            Panels(scratch.packed_b, depth),
+                            sums,
+                            isa,
+                            rows=tile_rows,
+                            columns=columns,
+                            depth=depth,
+                            accumulate=k > 0,
+                            prefetch_sums=True,
+                            upcoming=upcoming and upcoming._replace(later_tiles=later * panels),
+                        )
+                with when(k + depth == job.depth):
+                    yield Rectangle(row, rows, column, columns), sums
+
+
+class _Matrices(NamedTuple):
+    task: Task
+    isa: Isa
+
+    def pack_a(self, k: Value, depth: Value, panels: Pointer) -> None:
+        pack_a(self.task.a_block(k, depth), panels, self.isa)
+
+    def pack_b(self, k: Value, depth: Value, column: Value, columns: Value, panels: Pointer) -> Upcoming:
+        task, job, width = self.task, self.task.job, self.isa.block_columns
+        pack_b(task.b_block(k, depth, column, columns), panels, self.isa)
+        wraps = column + width >= task.columns
+        k, column = select(wraps, k + job.block_depth, k), select(wraps, 0, column + width)
+        depth, columns = minimum(job.depth - k, job.block_depth), minimum(task.columns - column, width)
+        block = task.b_block(k, depth, column, columns)
+        if block.is_along_depth:
+            return Upcoming(block.first, job.b_column, maximum(depth, 1), select(depth > 0, columns, 0))
+        return Upcoming(block.first, job.b_depth, columns, depth if block.is_across_depth else constant(0))
+
+    def a_is_along_depth(self) -> Iterable[bool]:
+        return [self.task.variant.a_order is Order.ALONG_DEPTH]
 
 
 @kernel(Call, Geometry, Partition)
-def blocked(job: Record, number: Value, scratch: Pointer, isa: Isa, variant: Variant) -> None:
-    packed_b = scratch.to(F32)
-    packed_a = packed_b + job.block_depth * isa.block_columns
-    all_sums = packed_a + job.block_depth * job.task_rows
-
-    for task in rectangles(job, number):
-        for k in loop(0, job.depth, job.block_depth):
-            depth = minimum(job.depth - k, job.block_depth)
-            _pack_a(job, task, k, depth, packed_a, variant, isa)
-            for column in loop(0, task.columns, isa.block_columns):
-                columns = minimum(task.columns - column, isa.block_columns)
-                source = task.b + (k * job.b_depth + column * job.b_column)
-                _pack_b(job, source, columns, depth, packed_b, variant, isa)
-                upcoming = _next_block(job, task, k, column, variant, isa)
-                panels = (columns + (isa.tile_columns - 1)) // isa.tile_columns
-                for row in loop(0, task.rows, isa.tile_rows):
-                    rows = minimum(task.rows - row, isa.tile_rows)
-                    strip = column * job.task_rows + row * isa.block_columns
-                    sums = all_sums + select(job.depth > job.block_depth, strip, 0)
-                    operands = (packed_a + row * padded(depth), packed_b, columns, depth, sums, k > 0)
-                    later_tiles = (task.rows - row - 1) // isa.tile_rows * panels
-                    for height in tile_heights(rows, isa):
-                        multiply_tiles(*operands, *upcoming, later_tiles, height, variant.a_order, isa)
-                    with when(k + depth == job.depth):
-                        stride = constant(isa.block_columns)
-                        finish(job, task, (row, column), (rows, columns), sums, stride, variant, isa)
-
-
-def _next_block(
-    job: Record, task: Task, k: Value, column: Value, variant: Variant, isa: Isa
-) -> tuple[Pointer, Value, Value, Value]:
-    """The block of B after the one at (k, column), as rows in memory: first, stride, length and count."""
-    wraps = column + isa.block_columns >= task.columns
-    k, column = select(wraps, k + job.block_depth, k), select(wraps, 0, column + isa.block_columns)
-    first = task.b + (k * job.b_depth + column * job.b_column)
-    depth, columns = (
-        minimum(job.depth - k, job.block_depth),
-        minimum(task.columns - column, isa.block_columns),
-    )
-    if variant.b_order is Order.ALONG_DEPTH:
-        return first, job.b_column, maximum(depth, 1), select(depth > 0, columns, 0)
-    return first, job.b_depth, columns, depth if variant.b_order is Order.ACROSS_DEPTH else constant(0)
-
-
-def _pack_a(
-    job: Record, task: Task, k: Value, depth: Value, panels: Pointer, variant: Variant, isa: Isa
-) -> None:
-    block = (task.a + k * job.a_depth, job.a_row, job.a_depth, task.rows, depth, panels, isa.tile_rows)
-    if variant.a_order is Order.ALONG_DEPTH:
-        pack_runs(*block, RUN, True, variant.dtype, isa)
-    else:
-        pack_across(*block, variant.a_order is Order.ACROSS_DEPTH, variant.dtype, isa)
-
-
-def _pack_b(
-    job: Record, source: Pointer, columns: Value, depth: Value, panels: Pointer, variant: Variant, isa: Isa
-) -> None:
-    block = (columns, depth, panels, isa.tile_columns)
-    if variant.b_order is Order.ALONG_DEPTH:
-        pack_transposing(source, job.b_column, *block, variant.dtype, isa)
-    else:
-        contiguous = variant.b_order is Order.ACROSS_DEPTH
-        pack_across(source, job.b_column, job.b_depth, *block, contiguous, variant.dtype, isa)
+def blocked(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant) -> None:
+    """out = activation(alpha · A B + beta · addend)"""
+    for task in tasks(job, number, variant):
+        for strip, sums in strips(job, _Matrices(task, isa), task.rows, task.columns, scratch, isa):
+            finish(task, strip, sums, isa)

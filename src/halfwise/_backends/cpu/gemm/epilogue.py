@@ -2,87 +2,45 @@
 
 from ..activations import activate
 from ..isa import Isa
-from ..jit import (
-    F32,
-    I8,
-    I16,
-    Pointer,
-    Record,
-    Value,
-    Variable,
-    either,
-    fma,
-    loop,
-    narrow,
-    subroutine,
-    vectors,
-    when,
-    widen,
-)
-from .arguments import Task, Variant
-
-
-def finish(
-    job: Record,
-    task: Task,
-    corner: tuple[Value, Value],
-    size: tuple[Value, Value],
-    sums: Pointer,
-    sums_stride: Value,
-    variant: Variant,
-    isa: Isa,
-) -> None:
-    """Write the part of a task's rectangle at `corner`. Each row of `sums` is padded to a whole vector."""
-    row, column = corner
-    out = task.out + (row * job.out_row + column * job.out_column)
-    addend = task.addend + (row * job.addend_row + column * job.addend_column)
-    _finish_rows(job, out, addend, *size, sums, sums_stride, variant, isa)
+from ..jit import F32, I8, Matrix, Pointer, Value, Variable, either, fma, loop, subroutine, vectors, when
+from .arguments import Rectangle, Task
 
 
 @subroutine
-def _finish_rows(
-    job: Record,
-    out: Pointer,
-    addend: Pointer,
-    rows: Value,
-    columns: Value,
-    sums: Pointer,
-    sums_stride: Value,
-    variant: Variant,
-    isa: Isa,
-) -> None:
-    lanes, dtype = isa.lanes, variant.dtype
+def finish(task: Task, part: Rectangle, sums: Matrix, isa: Isa) -> None:
+    """Write a part of a task's rectangle. Each row of `sums` is padded to a whole vector."""
+    job, activation, lanes = task.job, task.variant.activation, isa.lanes
     alpha, beta = job.alpha.to(F32), job.beta.to(F32)
+    out = task.out + (part.top * job.out_row + part.left * job.out_column)
+    addend = task.addend + (part.top * job.addend_row + part.left * job.addend_column)
 
     def finish_vector(row: Value, column: Value, count: Value | None, contiguous: bool) -> None:
-        present = columns - column
-        result = Variable((sums + (row * sums_stride + column)).load(lanes) * alpha)
+        present = part.width - column
+        result = Variable(sums.at(row, column).load(lanes) * alpha)
         with when(job.addend != 0):
-            source = addend + (row * job.addend_row + column * job.addend_column)
-            halves = (
-                source.load(lanes, count)
-                if contiguous
-                else source.load_strided(job.addend_column, lanes, present)
+            at = addend + (row * job.addend_row + column * job.addend_column)
+            added = (
+                at.load(lanes, count) if contiguous else at.load_strided(job.addend_column, lanes, present)
             )
-            result.value = fma(widen(halves, dtype, isa), beta, result.value)
+            result.value = fma(added, beta, result.value)
         target = out + (row * job.out_row + column * job.out_column)
 
         def write(to: Pointer, floats: Value) -> None:
             if contiguous:
-                to.store(narrow(floats, dtype, isa), count)
+                to.store(floats, count)
             else:
-                to.store_strided(narrow(floats, dtype, isa), job.out_column, present)
+                to.store_strided(floats, job.out_column, present)
 
-        write(target, activate(variant.activation, result.value))
-        if variant.activation != "none":
+        write(target, activate(activation, result.value))
+        if activation != "none":
             with when(job.unactivated != 0):
-                write((target.to(I8) + (job.unactivated - job.out)).to(I16), result.value)
+                write((target.to(I8) + (job.unactivated - job.out)).to(target.kind), result.value)
 
     for contiguous in either((job.out_column == 1) & ((job.addend == 0) | (job.addend_column == 1))):
-        for row in loop(0, rows):
+        for row in loop(0, part.height):
             if contiguous:
-                for column, count in vectors(columns, lanes):
+                for column, count in vectors(part.width, lanes):
                     finish_vector(row, column, count, contiguous)
             else:
-                for column in loop(0, columns, lanes):
+                for column in loop(0, part.width, lanes):
                     finish_vector(row, column, None, contiguous)

@@ -1,17 +1,17 @@
 """Running a product. Everything that follows from shapes and strides is worked out once, as a plan."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from ...._formats import HALF_DTYPES
 from ...._internals.onednn import is_enabled as is_onednn_enabled
+from ...._internals.tensors import empty_on_cpu
 from ...operands import address, address_to_write
-from ...strides import extent
+from ...strides import contiguous_strides, extent
 from .. import isa
-from ..jit import Kernel
+from ..jit import Launch
 from . import route
 from .arguments import Geometry, Order, Variant
 from .blocked import blocked
@@ -20,29 +20,19 @@ from .route import Route
 from .shapes import Form, Layout, describe
 from .skinny import dot_tile, dots, scaled_rows
 
-_CPU = torch.device("cpu")
-
 
 class Plan(NamedTuple):
-    launch: Callable[..., None]  # takes the fields of a `Call`
-    transposed: bool
+    launch: Launch  # takes the fields of a `Call`
+    transposed: bool  # whether it computes outᵀ = Bᵀ Aᵀ, and so takes B first
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # of a new output
     extents: tuple[int, ...]  # in bytes, of A, B, the addend and the output
 
-    def run(
-        self,
-        a: int,
-        b: int,
-        out: int,
-        addend: int,
-        unactivated: int = 0,
-        alpha: float = 1.0,
-        beta: float = 1.0,
-    ) -> None:
-        """On checked addresses."""
+    def run(self, a: int, b: int, out: int, addend: int) -> None:
+        """A B + addend, on checked addresses."""
         if self.transposed:
             a, b = b, a
-        self.launch(a, b, out, addend, unactivated, alpha, beta)
+        self.launch(a, b, out, addend, 0, 1.0, 1.0)
 
 
 def product(
@@ -64,8 +54,6 @@ def product(
     an output that overlaps an input, or is faster there.
     """
     dtype = a.dtype
-    if dtype not in HALF_DTYPES:
-        return None
     plan = plan_product(
         form,
         (dtype, a.shape, a.stride()),
@@ -79,12 +67,12 @@ def product(
     )
     if plan is None:
         return None
-    a_bytes, b_bytes, addend_bytes, out_bytes = plan.extents
+    launch, transposed, shape, strides, (a_bytes, b_bytes, addend_bytes, out_bytes) = plan
     out_at = 0 if out is None else address_to_write(out, out_bytes)
     a_at, b_at = address(a, a_bytes), address(b, b_bytes)
     addend_at = 0 if addend is None or beta == 0 else address(addend, addend_bytes)
     if out is None:
-        out = torch.empty(size=plan.shape, dtype=dtype, device=_CPU)
+        out = empty_on_cpu(shape, strides, dtype)
         out_at = out.data_ptr()
     else:
         read = [(a_at, a_bytes), (b_at, b_bytes)]
@@ -93,7 +81,9 @@ def product(
             read.append((addend_at, addend_bytes))
         if any(start < out_at + out_bytes and out_at < start + size for start, size in read):
             return None
-    plan.run(a_at, b_at, out_at, addend_at, 0 if unactivated is None else unactivated.data_ptr(), alpha, beta)
+    if transposed:
+        a_at, b_at = b_at, a_at
+    launch(a_at, b_at, out_at, addend_at, 0 if unactivated is None else unactivated.data_ptr(), alpha, beta)
     return out
 
 
@@ -123,7 +113,7 @@ def plan_product(
     """Each tensor is given as (dtype, shape, strides), or None."""
     layouts: Any = [given and Layout(given[0], tuple(given[1]), given[2]) for given in (a, b, addend, out)]
     described = describe(form, *layouts)
-    if described is None:
+    if described is None or a[0] not in HALF_DTYPES:
         return None
     shape, geometry = described
     dtype = a[0]
@@ -134,18 +124,20 @@ def plan_product(
         geometry = geometry.transposed()
     if geometry.columns == 1:
         geometry = geometry._replace(out_column=1, addend_column=1)
-    kernel = _kernel(chosen, geometry, dtype, activation, target)
-    partition, schedule = cut(geometry, chosen, threads, target)
-    extents = tuple(0 if layout is None else 2 * extent(layout.shape, layout.strides) for layout in layouts)
-    return Plan(kernel.bind(schedule, (*geometry, *partition)), transposed, shape, extents)
+    variant = Variant(dtype, dtype, dtype, route.a_order(geometry), route.b_order(geometry), activation)
+    extents = tuple(0 if x is None else x.dtype.itemsize * extent(x.shape, x.strides) for x in layouts)
+    launch = bind(chosen, geometry, variant, target, threads)
+    return Plan(launch, transposed, shape, contiguous_strides(shape), extents)
 
 
-def _kernel(chosen: Route, g: Geometry, dtype: torch.dtype, activation: str, target: isa.Isa) -> Kernel:
-    variant = Variant(dtype, route.a_order(g), route.b_order(g), activation)
+def bind(chosen: Route, g: Geometry, variant: Variant, target: isa.Isa, threads: int) -> Launch:
+    """A route's kernel, compiled and scheduled for this geometry."""
+    partition, schedule = cut(g, chosen, threads, target)
+    arguments = (*g, *partition)
     if chosen is Route.BLOCKED:
-        return blocked(target, variant)
+        return blocked.bind(schedule, arguments, target, variant)
     if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike
         variant = variant._replace(a_order=Order.STRIDED)
     if chosen is Route.DOTS:
-        return dots(target, variant, g.rows, *dot_tile(g.rows, g.columns, target))
-    return scaled_rows(target, variant, g.rows)
+        return dots.bind(schedule, arguments, target, variant, g.rows, dot_tile(g.rows, g.columns, target))
+    return scaled_rows.bind(schedule, arguments, target, variant, g.rows)

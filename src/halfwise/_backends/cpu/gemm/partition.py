@@ -5,7 +5,6 @@ from ..isa import Isa
 from ..jit import Schedule
 from . import blocked, skinny
 from .arguments import Geometry, Partition
-from .pack import HALVES_PER_LINE
 from .route import Route
 
 # Waking a thread takes a few microseconds, about the time of this many multiply-adds.
@@ -15,6 +14,8 @@ _COST_OF_A_READ = 8
 # The side of the largest task. Its sums take 1 MiB. Twice the side halves the packing, but is no faster.
 _MAX_TASK_SIDE = 512
 _MAX_DOT_COLUMNS = 1024
+# Blocks are multiples of this many elements: whole vectors, and whole cache lines of halves.
+BLOCK_MULTIPLE = 32
 # What the skinny kernels keep in the L1 cache: half of the smallest one.
 _L1_FLOATS = 4096
 
@@ -28,34 +29,36 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
     work += _COST_OF_A_READ * g.rows * g.columns
     workers = worker_count(g.batches * work, threads)
     if route is Route.BLOCKED:
-        rows, columns = _blocked_rectangle(g, workers, isa)
-        depth = even_block(g.depth, isa.depth, HALVES_PER_LINE)
+        rows, columns = task_size(g.batches, g.rows, g.columns, workers, isa)
+        depth = even_block(g.depth, isa.depth, BLOCK_MULTIPLE)
     else:
         rows, columns = g.rows, _skinny_columns(g, route, workers, isa)
-        depth = even_block(g.depth, max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE)
+        depth = even_block(g.depth, max(_L1_FLOATS // g.rows, 1024), BLOCK_MULTIPLE)
     # Small matrices go several to a task, since taking a task costs a trip between cores.
     batches = max(1, min(_WORK_PER_THREAD // work, g.batches // workers))
     partition = Partition(batches, rows, columns, ceil_div(g.rows, rows), ceil_div(g.columns, columns), depth)
     tasks = ceil_div(g.batches, batches) * partition.row_tasks * partition.column_tasks
     if route is Route.BLOCKED:
-        floats = blocked.scratch_floats(g.depth, rows, columns, depth, isa)
+        scratch = blocked.scratch_for(g.depth, rows, columns, depth, isa)
     else:
-        floats = skinny.scratch_floats(g.rows, partition)
-    return partition, Schedule(tasks, min(workers, tasks), 4 * floats)
+        scratch = skinny.scratch_for(g.rows, partition)
+    return partition, Schedule(tasks, min(workers, tasks), scratch)
 
 
-def _blocked_rectangle(g: Geometry, workers: int, isa: Isa) -> tuple[int, int]:
-    """The task size at which the busiest thread finishes first, packing included."""
-    fewest_down, fewest_across = ceil_div(g.rows, _MAX_TASK_SIDE), ceil_div(g.columns, _MAX_TASK_SIDE)
+def task_size(
+    matrices: int, height: int, width: int, workers: int, isa: Isa, cost_of_a_read: int = _COST_OF_A_READ
+) -> tuple[int, int]:
+    """The rows and columns of a blocked product's task at which the busiest thread finishes first."""
+    fewest_down, fewest_across = ceil_div(height, _MAX_TASK_SIDE), ceil_div(width, _MAX_TASK_SIDE)
     candidates = []
     for down in range(fewest_down, fewest_down + workers):
-        rows = share(g.rows, down, isa.tile_rows)
-        stacked = g.batches * ceil_div(g.rows, rows)
+        rows = share(height, down, isa.tile_rows)
+        stacked = matrices * ceil_div(height, rows)
         rounds = ceil_div(stacked * fewest_across, workers)
         for turns in (rounds, rounds + 1):
-            columns = share(g.columns, turns * workers // stacked, isa.tile_columns)
-            taken = ceil_div(stacked * ceil_div(g.columns, columns), workers)
-            candidates.append((taken * (rows * columns + _COST_OF_A_READ * (rows + columns)), rows, columns))
+            columns = share(width, turns * workers // stacked, isa.tile_columns)
+            taken = ceil_div(stacked * ceil_div(width, columns), workers)
+            candidates.append((taken * (rows * columns + cost_of_a_read * (rows + columns)), rows, columns))
     return min(candidates)[1:]
 
 
@@ -63,6 +66,6 @@ def _skinny_columns(g: Geometry, route: Route, workers: int, isa: Isa) -> int:
     if route is Route.DOTS:
         limit, multiple = _MAX_DOT_COLUMNS, skinny.dot_tile(g.rows, g.columns, isa)[1]
     else:  # it passes over its sums for every few rows of B, so they stay in the L1 cache
-        limit, multiple = max(_L1_FLOATS // g.rows, 1024), HALVES_PER_LINE
+        limit, multiple = max(_L1_FLOATS // g.rows, 1024), BLOCK_MULTIPLE
     tasks = share(ceil_div(g.columns, limit), 1, ceil_div(workers, g.batches))
     return share(g.columns, tasks, multiple)

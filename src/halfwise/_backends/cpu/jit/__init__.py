@@ -5,10 +5,11 @@ a `Value`, `loop` and `when` happen in the machine code. Python's own `for`, `if
 is generated, which is how one definition unrolls to any register tile and vector width.
 """
 
+# ruff: noqa: F401
 from .control import Record, Variable, clear, either, loop, repeat_while, subroutine, switch, vectors, when
-from .convert import load_floats, narrow, store_floats, widen
-from .kernel import Kernel, Schedule, kernel
-from .memory import CACHE_LINE, Pointer, fence, keep_loads_apart, stack_array
+from .kernel import Kernel, Launch, Schedule, Scratch, kernel
+from .memory import CACHE_LINE, Matrix, Pointer, fence, keep_loads_apart, stack_array
+from .storage import STORAGE_TYPES
 from .values import (
     F32,
     F64,
@@ -18,6 +19,7 @@ from .values import (
     I64,
     NO,
     YES,
+    Number,
     Value,
     constant,
     first_lanes,
@@ -29,46 +31,3 @@ from .values import (
     shuffle,
     vector_of,
 )
-
-__all__ = [
-    "CACHE_LINE",
-    "F32",
-    "F64",
-    "I8",
-    "I16",
-    "I32",
-    "I64",
-    "NO",
-    "YES",
-    "Kernel",
-    "Pointer",
-    "Record",
-    "Schedule",
-    "Value",
-    "Variable",
-    "clear",
-    "constant",
-    "either",
-    "fence",
-    "first_lanes",
-    "fma",
-    "intrinsic",
-    "keep_loads_apart",
-    "kernel",
-    "load_floats",
-    "loop",
-    "maximum",
-    "minimum",
-    "narrow",
-    "repeat_while",
-    "select",
-    "shuffle",
-    "stack_array",
-    "store_floats",
-    "subroutine",
-    "switch",
-    "vector_of",
-    "vectors",
-    "when",
-    "widen",
-]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec
@@ -64,10 +65,10 @@ def vectors(count: Value, lanes: int) -> Iterator[tuple[Value, Value | None]]:
         yield whole, count - whole
 
 
-def clear(start: Pointer, count: Value, lanes: int) -> None:
+def clear(start: Pointer, count: Number, lanes: int) -> None:
     """Zero `count` elements, and whatever else their last vector covers."""
     for index in loop(0, count, lanes):
-        (start + index).store(constant(0, start.element, lanes))
+        (start.bits + index).store(constant(0, start.element, lanes))
 
 
 def when(condition: Value) -> AbstractContextManager[Any]:
@@ -110,43 +111,47 @@ class Record:
         return field
 
 
-def _llvm_of(argument: object) -> ir.Value | None:
-    if isinstance(argument, Record):
-        return argument._start.llvm
-    return argument.llvm if isinstance(argument, Value | Pointer) else None
+def _map_run_time(change: Callable[[Any], Any], argument: Any) -> Any:
+    """`argument` with `change` applied to each value, pointer and record in it. Tuples are looked into."""
+    if isinstance(argument, tuple):
+        items = [_map_run_time(change, item) for item in argument]
+        return type(argument)(*items) if hasattr(argument, "_fields") else tuple(items)
+    return change(argument) if isinstance(argument, Value | Pointer | Record) else argument
 
 
-def _rebound(argument: object, parameter: ir.Value) -> object:
+def _rebound(argument: Value | Pointer | Record, parameter: ir.Value) -> object:
     if isinstance(argument, Record):
         return Record(Pointer(parameter, I64), argument._fields)
-    return Pointer(parameter, argument.element) if isinstance(argument, Pointer) else Value(parameter)
+    return Pointer(parameter, argument.kind) if isinstance(argument, Pointer) else Value(parameter)
 
 
 def subroutine(emit: Callable[Parameters, None]) -> Callable[Parameters, None]:
     """Emit a function of its own, which has all the registers to itself, and call that.
 
-    Values, pointers and records are passed at run time. Each set of other arguments makes one function.
+    Values, pointers and records are passed at run time, also from inside a `NamedTuple`. Each set of other
+    arguments and of pointers' kinds makes one function.
     """
 
     @functools.wraps(emit)
-    def call(*arguments: Any) -> None:
-        passed = [llvm for llvm in map(_llvm_of, arguments) if llvm is not None]
-        module = builder().module
-        key = (emit, *(argument if _llvm_of(argument) is None else ... for argument in arguments))
-        emitted = vars(module).setdefault("subroutines", {})
-        if key not in emitted:
+    def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> None:
+        named = tuple(inspect.signature(emit).bind(*arguments, **keywords).arguments.items())
+        passed: list[ir.Value] = []
+
+        def pass_on(argument: Value | Pointer | Record) -> object:
+            passed.append(argument._start.llvm if isinstance(argument, Record) else argument.llvm)
+            return (Pointer, argument.kind) if isinstance(argument, Pointer) else type(argument)
+
+        key, module = (emit, _map_run_time(pass_on, named)), builder().module
+        if key not in module.subroutines:
             signature = ir.FunctionType(ir.VoidType(), [value.type for value in passed])
-            function = emitted[key] = ir.Function(module, signature, f"{emit.__name__}.{len(emitted)}")
-            function.linkage = "internal"
+            function = ir.Function(module, signature, f"{emit.__name__}.{len(module.subroutines)}")
+            module.subroutines[key], function.linkage = function, "internal"
             function.attributes.add("noinline")
             parameters = iter(function.args)
             with defining(function):
-                inner: Any = [
-                    argument if _llvm_of(argument) is None else _rebound(argument, next(parameters))
-                    for argument in arguments
-                ]
-                emit(*inner)  # type: ignore[call-arg]
+                inner = dict(_map_run_time(lambda argument: _rebound(argument, next(parameters)), named))
+                emit(**inner)  # type: ignore[call-arg]
                 builder().ret_void()
-        builder().call(emitted[key], passed)
+        builder().call(module.subroutines[key], passed)
 
-    return call  # type: ignore[return-value]
+    return call

@@ -2,8 +2,12 @@
 
 import ctypes
 import functools
+import itertools
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from array import array
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -13,104 +17,120 @@ from ..isa import Isa
 from . import cache, compiler, threads
 from .control import Record, Variable, either, loop, repeat_while
 from .memory import CACHE_LINE, Pointer, stack_array
-from .values import F64, I8, I32, I64, POINTER, Value, builder, constant, defining
+from .values import F32, F64, I8, I32, I64, POINTER, Value, builder, constant, defining
 
 _ENTRY = "launch"
+# A launch's block of 8-byte words holds these, then each buffer's offset, then the kernel's arguments.
 _HEADER = ("parallel_for", "tasks", "workers", "scratch_bytes", "scratch")
 
 # One kernel compiles at a time, and a fork waits for it: the child would inherit LLVM's locks held.
 _compiling = fork_safe_lock()
 
+# In generated code, a float32 `Pointer` to each of a schedule's buffers, by its name.
+Scratch = SimpleNamespace
+
 
 class Schedule(NamedTuple):
-    """`tasks` tasks, on at most `workers` threads, each of which has `scratch_bytes` to itself."""
+    """`tasks` tasks on at most `workers` threads. Each thread has buffers of its own, of so many floats."""
 
     tasks: int
     workers: int
-    scratch_bytes: int = 0
+    scratch: Mapping[str, int] = MappingProxyType({})
 
 
-class Kernel:
-    """One variant of a kernel, ready to run."""
+class Code(NamedTuple):
+    """One variant of a kernel, as a C function of a launch's block."""
 
-    def __init__(self, address: int, fields: dict[str, ir.Type]) -> None:
-        # ctypes releases the GIL for the call.
-        self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(address)
-        self._codes = "".join("d" if kind is F64 else "q" for kind in fields.values())
+    entry: Callable[[bytes], int]
+    formats: str  # of the arguments, for `struct`
 
-    def launch(self, schedule: Schedule, arguments: Sequence[float]) -> None:
-        """Run every task. The caller has checked the arguments, and keeps their memory alive."""
-        self.bind(schedule, ())(*arguments)
 
-    def bind(self, schedule: Schedule, last_arguments: Sequence[float]) -> Callable[..., None]:
-        """`launch` as a function of the first arguments alone. The rest are packed once, here."""
-        tasks, workers, scratch_bytes = schedule
-        scratch_bytes += -scratch_bytes % CACHE_LINE
-        first = len(self._codes) - len(last_arguments)
-        pack = struct.Struct("q" + self._codes[:first]).pack
-        header = struct.pack("4q", threads.parallel_for_address(), tasks, workers, scratch_bytes)
-        tail, size = struct.pack(self._codes[first:], *last_arguments), workers * scratch_bytes
+@dataclass(eq=False)
+class Launch:
+    """A kernel with its schedule and its last arguments. Calling it with the first ones runs every task.
 
-        def launch(*arguments: float) -> None:
-            _owner, scratch, _ = threads.scratch(size)
-            self._run(header + pack(scratch, *arguments) + tail)
+    The caller has checked the addresses among them, and keeps their memory alive. An `array` is passed by
+    its address.
+    """
 
-        return launch
+    code: Code
+    schedule: Schedule
+    arguments: Sequence[Any]
 
-    def _run(self, block: bytes) -> None:
-        if self._entry(block):
+    def __post_init__(self) -> None:
+        (tasks, workers, buffers), formats = self.schedule, self.code.formats
+        *offsets, scratch_bytes = _offsets(buffers.values())
+        numbers = [each.buffer_info()[0] if isinstance(each, array) else each for each in self.arguments]
+        first = len(formats) - len(numbers)
+        self._head = struct.pack("4q", threads.parallel_for_address(), tasks, workers, scratch_bytes)
+        self._middle, self._tail = array("q", offsets).tobytes(), struct.pack(formats[first:], *numbers)
+        self._pack = struct.Struct(f"32sq{len(self._middle)}s{formats[:first]}{len(self._tail)}s").pack
+        self._scratch_bytes = workers * scratch_bytes
+
+    def __call__(self, *arguments: float) -> None:
+        _owner, scratch, _ = threads.scratch(self._scratch_bytes)
+        if self.code.entry(self._pack(self._head, scratch, self._middle, *arguments, self._tail)):
             raise RuntimeError("halfwise: PyTorch's thread pool could not run a kernel")
 
 
-class Definition:
-    """A kernel's source. Calling it with an instruction set and a variant gives the compiled `Kernel`."""
+def _offsets(floats: Any) -> list[int]:
+    """In bytes, where each buffer starts, on a cache line, and where the last one ends."""
+    return list(itertools.accumulate((4 * size + -4 * size % CACHE_LINE for size in floats), initial=0))
+
+
+class Kernel:
+    """A kernel's source, and the variants of it that have been compiled."""
 
     def __init__(self, emit: Callable[..., None], fields: dict[str, ir.Type]) -> None:
         self._emit, self._fields = emit, fields
-        self._compiled: dict[tuple[Hashable, ...], Kernel] = {}
+        self._compiled: dict[tuple[Hashable, ...], Code] = {}
 
-    def __call__(self, isa: Isa, *variant: Hashable) -> Kernel:
-        key = (isa, *variant)
+    def bind(self, schedule: Schedule, arguments: Sequence[Any], isa: Isa, *variant: Hashable) -> Launch:
+        """A launch with these last arguments. With all of them, it is ready to be called with none."""
+        key = (isa, tuple(schedule.scratch), variant)
         if key not in self._compiled:
             # Interrupted, llvmlite can keep its own lock, or lose the interrupt in a destructor.
             with _compiling, uninterrupted():
                 if key not in self._compiled:
-                    self._compiled[key] = self._load(isa, variant)
-        return self._compiled[key]
+                    self._compiled[key] = self._load(*key)
+        return Launch(self._compiled[key], schedule, arguments)
 
-    def _load(self, isa: Isa, variant: tuple[Hashable, ...]) -> Kernel:
-        name, identity = self._emit.__name__, repr((self._emit.__module__, isa, variant))
+    def _load(self, isa: Isa, buffers: tuple[str, ...], variant: tuple[Hashable, ...]) -> Code:
+        name, identity = self._emit.__name__, repr((self._emit.__module__, isa, buffers, variant))
         code = cache.load(name, identity)
         if code is None:
             require_memory(compiler.BYTES_TO_COMPILE, "a kernel's first use")
-            code = compiler.compile_module(self.module(isa, *variant), isa)
+            code = compiler.compile_module(self.module(isa, buffers, variant), isa)
             cache.save(name, identity, code)
         require_memory(compiler.BYTES_TO_LINK, "a kernel's first use")
-        return Kernel(compiler.link(code, _ENTRY, isa), self._fields)
+        # ctypes releases the GIL for the call.
+        entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(compiler.link(code, _ENTRY, isa))
+        return Code(entry, "".join("d" if kind is F64 else "q" for kind in self._fields.values()))
 
-    def module(self, isa: Isa, *variant: Hashable) -> ir.Module:
+    def module(self, isa: Isa, buffers: Sequence[str], variant: Sequence[Hashable]) -> ir.Module:
         module = ir.Module(self._emit.__name__)
+        vars(module).update(isa=isa, subroutines={})
         worker = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64, I64, POINTER]), "worker")
         worker.linkage = "internal"
         worker.attributes.add("noinline")
         with defining(worker):
-            begin, end, context = worker.args
-            self._emit_worker(begin, end, context, isa, variant)
+            self._emit_worker(worker, isa, buffers, variant)
         entry = ir.Function(module, ir.FunctionType(I32, [POINTER]), _ENTRY)
         with defining(entry):
             _emit_entry(entry.args[0], worker)
         return module
 
     def _emit_worker(
-        self, begin: ir.Value, end: ir.Value, context: ir.Value, isa: Isa, variant: tuple[Hashable, ...]
+        self, worker: ir.Function, isa: Isa, buffers: Sequence[str], variant: Sequence[Hashable]
     ) -> None:
-        shared = Pointer(context, I64)
+        begin, end, shared = Value(worker.args[0]), Value(worker.args[1]), Pointer(worker.args[2], I64)
         block = Pointer(shared[0], I64)
-        header = _header(block)
-        arguments = Record(block + len(_HEADER), self._fields)
-        scratch = Pointer(header.scratch, I8) + Value(begin) * header.scratch_bytes
+        header, offsets = _header(block), block + len(_HEADER)
+        arguments = Record(offsets + len(buffers), self._fields)
+        own = Pointer(header.scratch, I8) + begin * header.scratch_bytes
+        scratch = Scratch(**{name: (own + offsets[i]).to(F32) for i, name in enumerate(buffers)})
         # Each worker starts on a task of its own and then takes what is left, so a slow core holds none up.
-        for first in loop(Value(begin), Value(end)):
+        for first in loop(begin, end):
             task = Variable(first)
             for _ in repeat_while(functools.partial(_remains, task, header)):
                 self._emit(arguments, task.value, scratch, isa, *variant)
@@ -143,12 +163,12 @@ def _emit_entry(block: ir.Value, worker: ir.Function) -> None:
     builder().ret(status.value.llvm)
 
 
-def kernel(*arguments: Any) -> Callable[[Callable[..., None]], Definition]:
+def kernel(*arguments: Any) -> Callable[[Callable[..., None]], Kernel]:
     """Define a kernel by the code of one task: `emit(arguments, task, scratch, isa, *variant)`.
 
     The decorator takes the `NamedTuple` classes whose fields, each `int` or `float`, are the kernel's
-    arguments, in the order that `launch` gets them. A variant is part of the cache key, by its `repr`.
+    arguments, in the order that a launch gets them. A variant is part of the cache key, by its `repr`.
     """
     kinds = {name: kind for group in arguments for name, kind in group.__annotations__.items()}
     fields = {name: F64 if "float" in str(kind) else I64 for name, kind in kinds.items()}
-    return lambda emit: Definition(emit, fields)
+    return lambda emit: Kernel(emit, fields)

@@ -43,17 +43,18 @@ def work_alone() -> None:
             set_count(1)
 
 
-def _release_pool() -> None:
-    """A forked child would wait for ever on GNU OpenMP's threads, which it lacks. Both sides start new ones.
+def release_pool() -> None:
+    """End OpenMP's idle threads. It starts new ones when it needs them.
 
-    Stock half products are often serial, so a program that forks could otherwise hang only with halfwise.
+    A forked child would wait for ever on GNU OpenMP's threads, which it lacks. Stock half products are often
+    serial, so a program that forks could otherwise hang only with halfwise.
     """
     if pause := _torch_function("omp_pause_resource_all"):
         pause(_OMP_PAUSE_SOFT)
 
 
 if sys.platform == "linux":
-    os.register_at_fork(before=_release_pool)
+    os.register_at_fork(before=release_pool)
 
 
 class _Scratch(threading.local):

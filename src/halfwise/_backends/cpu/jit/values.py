@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from llvmlite import ir
 
+from ..isa import Isa
+
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
@@ -18,6 +20,11 @@ _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 def builder() -> ir.IRBuilder:
     return _builder.get()
+
+
+def target() -> Isa:
+    """The instruction set of the kernel that is being generated."""
+    return builder().module.isa
 
 
 @contextmanager

@@ -18,8 +18,10 @@ from ..jit import (
     F32,
     F64,
     I64,
+    STORAGE_TYPES,
     Pointer,
     Record,
+    Scratch,
     Value,
     Variable,
     constant,
@@ -29,11 +31,9 @@ from ..jit import (
     loop,
     maximum,
     minimum,
-    narrow,
     repeat_while,
     select,
     switch,
-    widen,
 )
 from .arguments import (
     OPERAND_FIELDS,
@@ -119,7 +119,7 @@ def _widths(limit: Value, widest: int) -> Iterator[int]:
 
 
 @kernel(Tables, Partition)
-def regroup_runs(job: Record, number: Value, _scratch: Pointer, isa: Isa, variant: Variant) -> None:
+def regroup_runs(job: Record, number: Value, _scratch: Scratch, isa: Isa, variant: Variant) -> None:
     top, left = number // job.column_tasks * job.task_rows, number % job.column_tasks * job.task_columns
     bottom, right = minimum(top + job.task_rows, job.rows), minimum(left + job.task_columns, job.columns)
     runs, terms = Pointer(job.runs, I64), Pointer(job.terms, I64)
@@ -189,7 +189,7 @@ def _fill(rectangle: _Rectangle, run: Pointer, terms: Pointer, variant: Variant,
             for term in further_terms():
                 total.value = total.value + _load_floats(term, line, index, width, variant, isa)
             dtype = variant.dtypes[0]
-            result = narrow(total.value, dtype, isa) if dtype in HALF_DTYPES else total.value
+            result = STORAGE_TYPES[dtype].narrow(total.value) if dtype in HALF_DTYPES else total.value
             target.at(line, index, variant.itemsize).store(result)
 
 
@@ -208,7 +208,7 @@ def _load_floats(term: _Operand, line: Value, index: Value, width: int, variant:
 
     def load(dtype: torch.dtype) -> Value:
         bits = term.load(line, index, dtype.itemsize, width)
-        return widen(bits, dtype, isa) if dtype in HALF_DTYPES else bits.reinterpret(element)
+        return STORAGE_TYPES[dtype].widen(bits) if dtype in HALF_DTYPES else bits.reinterpret(element)
 
     if len(variant.dtypes) == 1:
         return load(variant.dtypes[0])

@@ -105,11 +105,8 @@ def _prepare(
         and all(run.length * dtype.itemsize % CACHE_LINE == 0 for output in plan.outputs for run in output)
     )
     variant = Variant(dtype.itemsize, dtypes if computes else (), plan.has_sums, key_dim, streams)
-    kernel = regroup_runs(target, variant)
     tables = (operands, runs, terms)
-    return _Launch(
-        kernel.bind(schedule, (*(t.buffer_info()[0] for t in tables), *partition)), extents, tables
-    )
+    return _Launch(regroup_runs.bind(schedule, (*tables, *partition), target, variant), extents, tables)
 
 
 def _cut(

@@ -16,13 +16,12 @@ from ...operands import address
 from .. import isa as isas
 from ..isa import Isa
 from ..jit import (
-    CACHE_LINE,
     F32,
-    I16,
     I64,
     Pointer,
     Record,
     Schedule,
+    Scratch,
     Value,
     Variable,
     constant,
@@ -31,11 +30,9 @@ from ..jit import (
     loop,
     maximum,
     minimum,
-    narrow,
     repeat_while,
     select,
     when,
-    widen,
 )
 
 # About 10 µs of work, which repays waking a thread.
@@ -109,14 +106,17 @@ class _Arguments(NamedTuple):
 def sum_runs(
     job: Record,
     task: Value,
-    scratch: Pointer,
+    scratch: Scratch,
     isa: Isa,
     dtype: torch.dtype,
     combine: Combine,
     picked: bool,
     scaled: bool,
 ) -> None:
-    """A task takes the runs of equal target rows that begin among its entries, wherever they end."""
+    """target[row] += Σ scale · source[entry], over the entries that name that row.
+
+    A task takes the runs of equal target rows that begin among its entries, wherever they end.
+    """
     words = Pointer(job.words, I64)
     position_bits = (constant(1) << job.shift) - 1
 
@@ -139,20 +139,20 @@ def sum_runs(
         sums = [Variable(constant(-0.0, F32, lanes)) for lanes in parts]
         for entry in loop(*run):
             ahead = words[minimum(entry + _PREFETCH_ENTRIES, job.entries - 1)]
-            for offset in range(0, offsets[-1] + 1, CACHE_LINE // 2):
+            for offset in range(0, offsets[-1] + 1, source.per_line):
                 (source_row(source, ahead & position_bits) + offset).prefetch()
             position = words[entry] & position_bits
             row = source_row(source, position)
             scale = Pointer(job.scales, F32)[position] if scaled else job.alpha.to(F32)
             for total, offset, lanes in zip(sums, offsets, parts, strict=True):
-                total.value = fma(widen((row + offset).load(lanes), dtype, isa), scale, total.value)
+                total.value = fma((row + offset).load(lanes), scale, total.value)
         for total, offset, lanes in zip(sums, offsets, parts, strict=True):
             result, terms = total.value, run[1] - run[0]
             if combine is not Combine.MEAN:
-                result, terms = result + widen((target + offset).load(lanes), dtype, isa), terms + 1
+                result, terms = result + (target + offset).load(lanes), terms + 1
             if combine is not Combine.ADD:
                 result = result / terms.to(F32)
-            (target + offset).store(narrow(result, dtype, isa))
+            (target + offset).store(result)
 
     def sum_row(target: Pointer, source: Pointer, run: tuple[Value, Value]) -> None:
         done = constant(0)
@@ -170,8 +170,8 @@ def sum_runs(
     row_before = select(first > 0, words[maximum(first - 1, 0)] >> job.shift, -1)
     own = end_of_run(first, row_before, last)
     for slab in loop(first_slab, minimum(first_slab + job.task_slabs, job.slabs)):
-        target = Pointer(job.target, I16) + slab * job.target_slab_stride
-        source = Pointer(job.source, I16) + slab * job.source_slab_stride
+        target = Pointer(job.target, dtype) + slab * job.target_slab_stride
+        source = Pointer(job.source, dtype) + slab * job.source_slab_stride
         start = Variable(own)
         for _ in repeat_while(lambda start=start: start.value < last):  # type: ignore[misc]
             row = words[start.value] >> job.shift
@@ -215,17 +215,11 @@ def add_rows(
     task_slabs = max(1, task_entries // count)
     tasks = ceil_div(count, task_entries) * ceil_div(slabs, task_slabs)
     addresses = target.data_ptr(), *(0 if x is None else address(x) for x in (source, words, picks, scales))
-    compiled = sum_runs(isas.current(), target.dtype, combine, picks is not None, scales is not None)
-    compiled.launch(
-        Schedule(tasks, workers=min(tasks, torch.get_num_threads())),
-        (
-            *addresses,
-            *target.stride()[:2],
-            *source.stride()[:2],
-            *(slabs, columns, count, shift, skipped_row, task_slabs, task_entries),
-            1.0 if isinstance(scale, torch.Tensor) else scale,
-        ),
-    )
+    strides, alpha = (*target.stride()[:2], *source.stride()[:2]), scale if scales is None else 1.0
+    arguments = (*strides, slabs, columns, count, shift, skipped_row, task_slabs, task_entries, alpha)
+    schedule = Schedule(tasks, workers=min(tasks, torch.get_num_threads()))
+    variant = (target.dtype, combine, picks is not None, scales is not None)
+    sum_runs.bind(schedule, arguments, isas.current(), *variant)(*addresses)
 
 
 def _with_contiguous_columns(source: torch.Tensor) -> torch.Tensor:

@@ -1,20 +1,36 @@
-"""Between half bit patterns and float32. Widening is exact; narrowing rounds to nearest, ties to even."""
+"""The storage types: how a tensor's elements lie in memory, and become float32 in registers and back.
+
+Widening is exact. Narrowing rounds to nearest, ties to even.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from llvmlite import ir
 
-from ..isa import Isa
-from .memory import Pointer
-from .values import F16, F32, I16, I32, Value, select
+from .values import F16, F32, I16, I32, Value, select, target
 
 _EXPONENT_BIAS_GAP = (127 - 15) << 23
 _FLOAT32_INFINITY = 0x7F800000
 
 
-def widen(bits: Value, dtype: torch.dtype, isa: Isa) -> Value:
-    """16-bit patterns of `dtype` as float32."""
-    if dtype is torch.bfloat16:
-        return (bits.to(I32) << 16).reinterpret(F32)
-    if isa.converts_float16:
+class StorageType(NamedTuple):
+    element: ir.Type  # what is loaded and stored, and so the size
+    widen: Callable[[Value], Value]
+    narrow: Callable[[Value], Value]
+
+
+def _widen_bfloat16(bits: Value) -> Value:
+    return (bits.to(I32) << 16).reinterpret(F32)
+
+
+def _narrow_bfloat16(floats: Value) -> Value:
+    return select(floats != floats, 0x7FC0, _drop_bits(floats.reinterpret(I32), 16)).to(I16)
+
+
+def _widen_float16(bits: Value) -> Value:
+    if target().converts_float16:
         return bits.reinterpret(F16).to(F32)
     words = bits.to(I32)
     magnitude = words & 0x7FFF
@@ -25,13 +41,10 @@ def widen(bits: Value, dtype: torch.dtype, isa: Isa) -> Value:
     return (unsigned | ((words & 0x8000) << 16)).reinterpret(F32)
 
 
-def narrow(floats: Value, dtype: torch.dtype, isa: Isa) -> Value:
-    """float32 as 16-bit patterns of `dtype`."""
-    words = floats.reinterpret(I32)
-    if dtype is torch.bfloat16:
-        return select(floats != floats, 0x7FC0, _drop_bits(words, 16)).to(I16)
-    if isa.converts_float16:
+def _narrow_float16(floats: Value) -> Value:
+    if target().converts_float16:
         return floats.to(F16).reinterpret(I16)
+    words = floats.reinterpret(I32)
     magnitude = words & 0x7FFFFFFF
     # Next to 0.5, float32 has float16's subnormal spacing, so the addition itself rounds.
     subnormal = (magnitude.reinterpret(F32) + 0.5).reinterpret(I32) - 0x3F000000
@@ -47,12 +60,8 @@ def _drop_bits(words: Value, count: int) -> Value:
     return (words + ((1 << count - 1) - 1) + ((words >> count) & 1)) >> count
 
 
-def load_floats(source: Pointer, dtype: torch.dtype, isa: Isa, count: Value | None = None) -> Value:
-    """One vector of float32 from half values in memory; with `count`, zeros after that many."""
-    return widen(source.load(isa.lanes, count), dtype, isa)
-
-
-def store_floats(
-    target: Pointer, floats: Value, dtype: torch.dtype, isa: Isa, count: Value | None = None
-) -> None:
-    target.store(narrow(floats, dtype, isa), count)
+STORAGE_TYPES = {
+    torch.bfloat16: StorageType(I16, _widen_bfloat16, _narrow_bfloat16),
+    torch.float16: StorageType(I16, _widen_float16, _narrow_float16),
+    torch.float32: StorageType(F32, lambda floats: floats, lambda floats: floats),
+}
