@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import halfwise as hw
-from halfwise._checker.patterns import general
+from halfwise._checker.suggesting.search import general
 from tests.checker.models import Stream, scaling
 from tests.keep_fp32.models import attributes
 from tests.oracle import assert_equal, relative_error

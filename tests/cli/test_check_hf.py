@@ -8,7 +8,7 @@ import pytest
 from scipy.io import wavfile
 
 import halfwise as hw
-from halfwise._cli import media
+from halfwise._cli import hub
 
 
 def test_a_missing_extra(command, monkeypatch):
@@ -115,7 +115,7 @@ def test_sounds_are_scaled_and_resampled(tmp_path, kind, scale, zero):
         return 0.5 * numpy.sin(2 * numpy.pi * 100 * numpy.arange(rate) / rate)
 
     wavfile.write(tmp_path / "tone.wav", 44100, (tone(44100) * scale + zero).astype(kind))
-    (sound,) = media.sounds([str(tmp_path / "tone.wav")], 16000)
+    (sound,) = hub.read_sounds([str(tmp_path / "tone.wav")], 16000)
     assert numpy.abs(sound - tone(16000))[50:-50].max() < 2 / 128
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from halfwise._backends.cpu import isa
-from halfwise._cli import bench, main
-from halfwise._cli.samples import Sample
+from halfwise._cli import diagnostics, main
+from halfwise._cli.diagnostics import Sample
 from tests.fresh import run
 
 PROGRAM = """
@@ -103,7 +103,7 @@ def test_a_terminal_that_has_only_ascii(monkeypatch):
 
 
 def test_bench(capsys, monkeypatch):
-    monkeypatch.setattr(bench, "SAMPLES", [Sample("small", 20, 30, 40, True)])
+    monkeypatch.setattr(diagnostics, "SAMPLES", [Sample("small", 20, 30, 40, True)])
     main(["bench", "--dtype", "float16"])
     (row,) = (line for line in capsys.readouterr().out.splitlines() if "small 20×30×40" in line)
     assert row.count("×") == 4

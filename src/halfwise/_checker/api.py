@@ -1,9 +1,11 @@
-"""`check()` and its arguments."""
+"""`check()` and its arguments, the rules of `ignore=` among them."""
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +13,15 @@ from torch import Tensor, nn
 from .. import __version__
 from .._process import uninterrupted
 from ..precision import NAMES
-from . import sites
-from .findings import Location
-from .ignore import Rule, matcher
-from .nested import tensors_in, walk
+from .findings import KINDS, PHASES, Finding, Location, Severity
+from .judging.updates import OptimizerFactory, Stepper
 from .report import Report
-from .runs import AS_IS, Job
+from .running import sites
+from .running.runs import AS_IS, Job
+from .running.state import State, tensors_in, walk
 from .session import Progress, Session
-from .state import State
-from .suggestions import Adviser
+from .suggesting.trials import Adviser
 from .thresholds import Thresholds
-from .updates import OptimizerFactory, Stepper
 
 DEFAULT_MODES = (
     "float16",
@@ -33,6 +33,11 @@ DEFAULT_MODES = (
     "bf32",
     "tf32",
 )
+Test = Callable[[Finding], object]
+Rule = str | Mapping[str, str] | Finding | Test
+
+_FIELDS = ("kind", "severity", "mode", "phase", "op", "module", "location")
+_CHOICES = {"kind": KINDS, "severity": get_args(Severity), "mode": (*NAMES, AS_IS), "phase": PHASES}
 
 
 def check(
@@ -188,3 +193,42 @@ def _leaves_choice_open(call: object) -> bool:
     """Whether there are floating-point inputs, and the caller has not said which need gradients."""
     reals = [tensor for tensor in tensors_in(call).values() if tensor.is_floating_point()]
     return bool(reals) and not any(tensor.requires_grad for tensor in reals)
+
+
+def matcher(rules: Rule | Iterable[Rule] | None) -> Callable[[Finding], bool]:
+    if rules is None:
+        rules = ()
+    several = [rules] if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable) else rules
+    tests = [_test(rule) for rule in several]
+    return lambda finding: any(test(finding) for test in tests)
+
+
+def _test(rule: object) -> Test:
+    if isinstance(rule, Finding):
+        return lambda finding: finding.cause == rule.cause
+    if isinstance(rule, str):
+        fields = ("kind",) if rule in KINDS else ("op", "module", "location")
+        return lambda finding: any(_matches(finding, name, rule) for name in fields)
+    if isinstance(rule, Mapping):
+        if not rule or not all(name in _FIELDS and isinstance(rule[name], str) for name in rule):
+            raise ValueError(
+                f"check: a dict in ignore maps some of {', '.join(_FIELDS)} to patterns: {rule!r}"
+            )
+        for name in rule.keys() & _CHOICES.keys():
+            if not any(fnmatchcase(choice, rule[name]) for choice in _CHOICES[name]):
+                choices = ", ".join(_CHOICES[name])
+                raise ValueError(f"check: ignore names the {name} {rule[name]!r}, which is none of {choices}")
+        return lambda finding: all(_matches(finding, name, pattern) for name, pattern in rule.items())
+    if callable(rule):
+        return rule
+    raise TypeError(f"check: ignore takes strings, dicts, findings and functions, but got {rule!r}")
+
+
+def _matches(finding: Finding, name: str, pattern: str) -> bool:
+    value = getattr(finding, name)
+    spellings = [value]
+    if name == "op":
+        spellings.append(value.rpartition(".")[2])
+    elif name == "location":
+        spellings.append(PurePath(value).name)
+    return any(spelling == pattern or fnmatchcase(spelling, pattern) for spelling in spellings)

@@ -151,30 +151,30 @@ class Report:
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The report as versioned JSON. With `path`, that file is also replaced, whole or not at all."""
-        from .storage import dumps
+        from .output.json_format import dumps
 
         return _saved(dumps(self), path)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Report":
         """Read what `to_json` returned, in this release or an earlier one. Other text is a `ValueError`."""
-        from .storage import loads
+        from .output.json_format import loads
 
         return loads(text)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page. With `path`, that file is also replaced, whole or not at all."""
-        from .page import document
+        from .output.page import document
 
         return _saved(document(self), path)
 
     def _repr_html_(self) -> str:
-        from .page import fragment
+        from .output.page import fragment
 
         return fragment(self)
 
     def __repr__(self) -> str:
-        from .text import render
+        from .output.text import render
 
         return render(self)
 

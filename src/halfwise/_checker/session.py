@@ -11,18 +11,18 @@ import torch
 from .. import precision
 from .._formats import HALF_DTYPES, name_of
 from ..precision._names import SETTINGS, Settings
-from . import failures
 from .findings import PHASES, Finding, Location, Phase, Site, Suspect
+from .judging import failures
+from .judging.updates import Stepper
+from .judging.verdict import Expected, Verdict, judge, prepare_reference
 from .measures import distance
-from .nested import tensors_in
-from .observer import Observer
-from .reference import Baseline, Reference
 from .report import Excerpt, Layer, Operator, Outcome, OutOfRange, Report, Status
-from .runs import AS_IS, Job, Run, run
-from .sites import Sites
-from .tracer import Tracer
-from .updates import Stepper
-from .verdict import Expected, Verdict, judge, prepare_reference
+from .running.observer import Observer
+from .running.reference import Baseline, Reference
+from .running.runs import AS_IS, Job, Run, run
+from .running.sites import Sites
+from .running.state import tensors_in
+from .tracing.tracer import Tracer
 
 # Told, before each run, how many are done, how many there are, and the name of the next.
 Progress = Callable[[int, int, str], object]

@@ -13,10 +13,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from .._checker import Report, check
-from .._checker.api import mode_names
-from .._checker.ignore import matcher
+from .._checker.api import matcher, mode_names
+from .._checker.output.text import printable
 from .._checker.session import Progress as OnProgress
-from .._checker.wording import printable
 from . import factory, hub
 from .factory import WrongCall
 from .outputs import Outputs

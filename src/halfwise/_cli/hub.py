@@ -4,14 +4,15 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 
-from . import media
 from .factory import WrongCall
 
 _TEXT = "Half precision is fast, but its faults are often found late, on someone else's machine."
@@ -154,13 +155,13 @@ def _inputs(source: _Source, model: Any, given: Inputs) -> list[dict[str, Any]]:
     if needs["text"] or decodes:
         columns.append(_texts(source, model, given.text, needs["text"], decodes))
     if needs["image"]:
-        images = media.images(given.image)
+        images = read_images(given.image)
         processor = source.part("AutoImageProcessor", "image processor")
         columns.append([dict(processor(images=image, return_tensors="pt")) for image in images])
     if needs["audio"]:
         extractor = source.part("AutoFeatureExtractor", "feature extractor")
         rate = extractor.sampling_rate
-        sounds = media.sounds(given.audio, rate)
+        sounds = read_sounds(given.audio, rate)
         columns.append([dict(extractor(sound, sampling_rate=rate, return_tensors="pt")) for sound in sounds])
     calls = []
     for at in range(max(map(len, columns))):
@@ -191,3 +192,53 @@ def _texts(
             call["decoder_input_ids"] = torch.cat([ids.new_full((1, 1), start), ids[:, :_DECODER_TOKENS]], 1)
         calls.append(call)
     return calls
+
+
+def read_images(paths: list[str] | None) -> list[Any]:
+    """The images in these files, or else one that is made up."""
+    try:
+        pillow = importlib.import_module("PIL.Image")
+    except ImportError:
+        raise WrongCall("an image model needs Pillow: pip install pillow") from None
+    if not paths:  # smooth patches of colour, which are nearer to a photograph than noise is
+        patches = numpy.random.default_rng(0).integers(0, 256, (12, 12, 3), numpy.uint8)
+        return [pillow.fromarray(patches).resize((256, 256), pillow.Resampling.BICUBIC)]
+    found = []
+    for path in paths:
+        try:
+            with pillow.open(path) as image:
+                found.append(image.convert("RGB"))
+        except OSError as error:
+            raise WrongCall(f"cannot read {path} as an image ({error}); give a PNG or a JPEG") from None
+    return found
+
+
+def read_sounds(paths: list[str] | None, rate: int) -> list[Any]:
+    """The sounds in these files, or else one that is made up: mono, at `rate` Hz, between -1 and 1."""
+    return [_read_wave(path, rate) for path in paths] if paths else [_vowels(rate)]
+
+
+def _vowels(rate: int) -> Any:
+    """Two seconds of a gliding pitch and its harmonics, in syllables, over faint noise."""
+    time = numpy.arange(2 * rate) / rate
+    phase = 2 * math.pi * numpy.cumsum(140 + 30 * numpy.sin(2 * math.pi * time)) / rate
+    voice = sum(numpy.sin(harmonic * phase) / harmonic for harmonic in range(1, 20))
+    noise = numpy.random.default_rng(0).standard_normal(len(time))
+    return (0.1 * voice * numpy.sin(3 * math.pi * time) ** 2 + 0.002 * noise).astype(numpy.float32)
+
+
+def _read_wave(path: str, rate: int) -> Any:
+    from scipy import signal
+    from scipy.io import wavfile
+
+    try:
+        own_rate, samples = wavfile.read(path)
+    except Exception as error:  # a cut file raises whatever the parser trips on
+        raise WrongCall(f"cannot read {path} as a sound ({error}); convert it to WAV") from None
+    if not len(samples):
+        raise WrongCall(f"{path} has no samples; give a longer sound")
+    if samples.dtype.kind in "iu":
+        middle = 2.0 ** (8 * samples.itemsize - 1)
+        samples = samples / middle - (samples.dtype.kind == "u")
+    mono = samples.reshape(len(samples), -1).mean(1)
+    return signal.resample_poly(mono, rate, own_rate).astype(numpy.float32)

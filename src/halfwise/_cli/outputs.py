@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
 
-from .._checker import Report, page, storage
+from .._checker import Report
 from .._checker.files import write_whole
+from .._checker.output import json_format, page
 from .factory import WrongCall
 
 
@@ -20,7 +21,7 @@ class _Kind(NamedTuple):
     is_in: Callable[[BinaryIO], bool]
 
 
-_JSON = _Kind("JSON", Report.to_json, storage.is_report)
+_JSON = _Kind("JSON", Report.to_json, json_format.is_report)
 _HTML = _Kind("HTML", Report.to_html, page.is_document)
 
 

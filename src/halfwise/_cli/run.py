@@ -1,4 +1,8 @@
-"""`halfwise run`."""
+"""`halfwise run`: a program with halfwise enabled, in it and in the Python processes that it starts.
+
+Those, such as torchrun's workers, inherit two variables: HALFWISE_RUN says what to do, and PYTHONPATH leads
+to `startup/sitecustomize.py`.
+"""
 
 import argparse
 import builtins
@@ -12,7 +16,10 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from . import inherit
+from .._accelerate import enable
+
+_VARIABLE = "HALFWISE_RUN"
+_STARTUP = str(Path(__file__).absolute().with_name("startup"))
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -31,7 +38,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     if not options.is_module and not os.path.exists(path) and (command := _find_command(program)):
         program = path = command
     sys.argv = [program, *arguments[ours:]]
-    inherit.start(options.report)
+    _start(options.report)
     if options.is_module:
         _put_first_on_path(os.getcwd())
         if (spec := _find_module(program)) is None:
@@ -97,3 +104,27 @@ def _find_module(name: str) -> Any:
     if spec is not None and spec.submodule_search_locations is not None:
         return _find_module(f"{name}.__main__")
     return spec if spec is not None and spec.has_location else None
+
+
+def _start(with_report: bool) -> None:
+    if with_report:
+        _start_report(is_child=False)
+    enable()
+    if with_report or not os.environ.get(_VARIABLE):
+        os.environ[_VARIABLE] = "report" if with_report else "enable"
+    path = os.environ.get("PYTHONPATH", "")
+    if path.split(os.pathsep)[0] != _STARTUP:
+        os.environ["PYTHONPATH"] = _STARTUP + os.pathsep + path if path else _STARTUP
+
+
+def _start_report(is_child: bool) -> None:
+    from . import report  # a run without one rests on none of its private PyTorch names
+
+    report.start(is_child)
+
+
+def start_in_child() -> None:
+    if os.environ.get(_VARIABLE) == "report":
+        _start_report(is_child=True)
+    if os.environ.get(_VARIABLE):
+        enable()

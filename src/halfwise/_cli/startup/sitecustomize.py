@@ -48,11 +48,11 @@ class _EnableAfterImport:
 
 def _enable() -> None:
     try:
-        inherit = importlib.import_module("halfwise._cli.inherit")
+        run = importlib.import_module("halfwise._cli.run")
     except ImportError as error:
         print(f"halfwise run: {sys.executable} runs without halfwise: {error}", file=sys.stderr)
     else:
-        inherit.start_in_child()
+        run.start_in_child()
 
 
 def _give_way() -> None:

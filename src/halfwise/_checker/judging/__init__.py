@@ -1,0 +1,1 @@
+"""Stage 3: after a mode's run, decide which anomalies did harm, and explain exceptions and lost updates."""

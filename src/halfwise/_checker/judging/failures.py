@@ -1,0 +1,107 @@
+"""What an exception in a mode means, given that the target runs in float32."""
+
+import re
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._formats import FORMATS, HALF_DTYPES, name_of
+from ..findings import Site, Suspect
+from ..running.calls import Call, flatten
+from ..running.observer import Observer
+from ..running.sites import is_users
+from ..tracing import causes
+
+_DTYPE_WORDS = re.compile(r"bfloat16|float16|half|double|float64|float", re.IGNORECASE)
+
+
+class LastFunction(torch.overrides.TorchFunctionMode):
+    """Catches a function that refuses its arguments before it reaches any operator.
+
+    Such a mode turns off some of PyTorch's fast paths, so it is used only in a second run.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.name = ""
+        self.dtypes: list[torch.dtype] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except Exception:
+            self.name = torch.overrides.resolve_name(func) or getattr(func, "__name__", "")
+            self.dtypes = _dtypes(flatten((*args, *(kwargs or {}).values())))
+            raise
+
+
+def _dtypes(values: Iterable[Any]) -> list[torch.dtype]:
+    return list(
+        dict.fromkeys(each.dtype for each in values if isinstance(each, Tensor) and each.dtype in FORMATS)
+    )
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
+def diagnose(error: Exception, observer: Observer, run_forward_in: Callable[[Any], object]) -> Suspect:
+    if observer.refused and observer.refused[2] in str(error):
+        return _of_operator(*observer.refused[:2], summary(error))
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    function = LastFunction()
+    if observer.sites.node is None:
+        run_forward_in(function)
+    site = observer.sites.of_exception(function.name, frames)
+    if not site.op:
+        site = site._replace(op=frames[0][0].f_code.co_name)
+    if len(function.dtypes) > 1:
+        return _mismatch(site, function.dtypes, summary(error))
+    # With no operands to look at, there is only PyTorch's message. The user's own is a demand for float32.
+    named = {word.lower() for word in _DTYPE_WORDS.findall(str(error))}
+    raised_by_user = is_users(frames[0][0].f_code) and (
+        site.phase == "forward" or type(error) is not RuntimeError
+    )
+    if not function.name and not raised_by_user and len(named) > 1:
+        return _mismatch(site, [], summary(error))
+    return _unsupported(site, function.dtypes, summary(error))
+
+
+def _of_operator(call: Call, site: Site, text: str) -> Suspect:
+    dtypes = _dtypes(call.tensors)
+    asked = call.kwargs.get("dtype") or (dtypes[0] if dtypes else None)
+    numbers = [value for value in call.values if type(value) in (int, float) and abs(value) != torch.inf]
+    if "overflow" in text and numbers:
+        value = max(numbers, key=abs)
+        too_small = [
+            each for each in (asked, *HALF_DTYPES) if each in FORMATS and abs(value) > torch.finfo(each).max
+        ]
+        if too_small:
+            return causes.overflow(site, "a constant", value, too_small[0])
+    if len(dtypes) > 1 and any(_accepts(call, dtype) for dtype in dtypes if dtype in HALF_DTYPES):
+        return _mismatch(site, dtypes, text)
+    return _unsupported(site, dtypes, text)
+
+
+def _accepts(call: Call, dtype: torch.dtype) -> bool:
+    return call.again(lambda tensor: call.operand(tensor).to(dtype), dtype) is not None
+
+
+def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
+    mixed = " and ".join(map(name_of, dtypes)) or "different dtypes"
+    hint = "cast one operand to the other's dtype, as in `value.to(destination.dtype)`"
+    if site.inside:
+        hint = "autocast is off in backward; decorate the function with hw.amp.autocast_function"
+    return Suspect("dtype-mismatch", site, f"its operands have {mixed}: {text}", hint, severity="error")
+
+
+def _unsupported(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
+    given = next((name_of(dtype) for dtype in dtypes if dtype in HALF_DTYPES), "half precision")
+    hint = "call it on float32 inputs, outside autocast, and cast the result back"
+    return Suspect(
+        "unsupported", site, f"it runs in float32 but not in {given}: {text}", hint, severity="error"
+    )

@@ -1,0 +1,198 @@
+"""A mode's results against the reference's: which suspects did harm, and what is only drift."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..findings import Phase, Severity, Site, Suspect, percent
+from ..measures import Distance, combined, damaged_row, distance, is_sentinel, share_unlike
+from ..running.runs import Run
+from ..tracing.causes import UNRELATED
+from ..tracing.tracer import Tracer
+
+# A true value this far below its error is the reference's own rounding noise, so the value is really zero.
+_NOISE = {"float64": 2.0**-23, "float32": 2.0**-9}
+
+
+class Expected(NamedTuple):
+    run: Run
+    dtype: str = "float64"
+    assumes_float32: bool = False  # whether the target's results in float64 were unrelated
+
+
+@dataclass
+class Verdict:
+    suspects: dict[Suspect, Severity] = field(default_factory=dict)
+    drift: list[Suspect] = field(default_factory=list)
+    errors: dict[Phase, float] = field(default_factory=dict)  # of the passes that finished
+    harmed: dict[Phase, set[Suspect]] = field(default_factory=dict)  # by whom
+
+
+def judge(run: Run, expected: Expected, tracer: Tracer) -> Verdict:
+    verdict = Verdict()
+    if run.outputs is not None and expected.run.outputs is not None:
+        _judge_pass(verdict, "forward", run.outputs, expected.run.outputs, expected, tracer)
+        if _decides_otherwise(run, expected.run, tracer.limits.severe):
+            verdict.harmed["forward"] |= tracer.misleading
+    if run.gradients is not None and expected.run.gradients is not None:
+        _judge_pass(verdict, "backward", run.gradients, expected.run.gradients, expected, tracer)
+    guilty = tracer.escaped.union(*verdict.harmed.values())
+    for suspect in _worst_first([*tracer.suspects, *sorted(guilty - tracer.suspects.keys(), key=_place)]):
+        if severity := "error" if suspect in guilty else suspect.severity:
+            verdict.suspects[suspect] = severity
+    # A line that fails in forward usually fails the same way in its derivative, and one fix cures both.
+    errors = [suspect for suspect, severity in verdict.suspects.items() if severity == "error"]
+    in_forward = {_place(suspect): suspect for suspect in errors if suspect.site.phase == "forward"}
+    for suspect in errors:
+        if suspect.site.phase == "backward" and (earlier := in_forward.get(_place(suspect))):
+            del verdict.suspects[suspect]
+            verdict.harmed.get("backward", set()).add(earlier)
+    return verdict
+
+
+def _place(suspect: Suspect) -> tuple[str, ...]:
+    kind = "range" if suspect.kind in ("overflow", "underflow") else suspect.kind
+    return kind, suspect.site.module, suspect.site.location
+
+
+def _worst_first(suspects: list[Suspect]) -> list[Suspect]:
+    """Lines stay in order. Each is reported by its first suspect, so that should be its clearest."""
+    lines: dict[tuple[str, ...], list[Suspect]] = {}
+    for each in suspects:
+        lines.setdefault((each.kind, each.site.phase, each.site.op, each.site.location), []).append(each)
+
+    def excess(suspect: Suspect) -> float:
+        return suspect.values.get("error", 0) / suspect.values.get("bound", math.inf)
+
+    return [each for line in lines.values() for each in sorted(line, key=excess, reverse=True)]
+
+
+def _decides_otherwise(run: Run, reference: Run, share: float) -> bool:
+    shared = run.decisions.keys() & reference.decisions.keys()
+    return any(share_unlike(run.decisions[name], reference.decisions[name]) >= share for name in shared)
+
+
+def _judge_pass(
+    verdict: Verdict,
+    phase: Phase,
+    results: dict[str, Tensor],
+    true: dict[str, Tensor],
+    expected: Expected,
+    tracer: Tracer,
+) -> None:
+    limits = tracer.limits
+    shared = [name for name in results if name in true and results[name].numel()]
+    # Shapes can depend on the values, as after a threshold.
+    alike = [name for name in shared if results[name].shape == true[name].shape]
+    gaps = {
+        name: gap
+        for name in alike
+        if not _is_zero(
+            gap := distance(results[name], true[name]), results[name], true[name], expected, tracer
+        )
+    }
+    harmed = verdict.harmed[phase] = _culprits(results, true, gaps, tracer)
+    # Gradients are one vector to an optimizer. Outputs each have a scale of their own.
+    worst = max((gap.error for gap in gaps.values()), default=0.0)
+    verdict.errors[phase] = error = combined(list(gaps.values())).error if phase == "backward" else worst
+    if phase == "forward" and not harmed and (error >= limits.severe or alike != shared):
+        harmed |= tracer.misleading
+    if tracer.reinterpreted and (alike != shared or error >= UNRELATED):
+        verdict.harmed[phase] = {tracer.reinterpreted}
+    elif errors := {each for each in tracer.suspects if each.severity == "error"}.union(
+        *verdict.harmed.values()
+    ):
+        if error >= limits.severe and not harmed:
+            harmed |= errors
+    elif error >= limits.severe and expected.assumes_float32 and tracer.first_opaque:
+        message = "the results in this mode and in float64 are unrelated to those in float32"
+        hint = "it assumes float32 data; cast its inputs, as hw.amp.autocast_function(torch.float32) does"
+        harmed.add(Suspect("unsupported", tracer.first_opaque, message, hint))
+    elif error == math.inf:
+        harmed.add(tracer.first_nan or _unexplained_nan(tracer, phase, gaps))
+    elif error >= limits.severe:
+        verdict.drift.append(_drift(tracer, phase, error))
+    elif reshaped := [name for name in shared if name not in alike]:
+        shapes = (tuple(each[reshaped[0]].shape) for each in (results, true))
+        message = "{} has the shape {} and the reference's has {}, so it is not compared".format(
+            reshaped[0], *shapes
+        )
+        hint = "none is needed if the shape depends on values near a threshold"
+        verdict.drift.append(Suspect("precision", _last_site(tracer, phase), message, hint))
+
+
+def _is_zero(gap: Distance, result: Tensor, true: Tensor, expected: Expected, tracer: Tracer) -> bool:
+    """Whether the true values are zero but for rounding, so that a relative error means nothing."""
+    if gap.broken or gap.error < UNRELATED:
+        return False
+    if expected.dtype == "float32":  # whose noise is large, so a result that is merely very wrong could pass
+        history = tracer.shadows.history(result)
+        cancelled = history is not None and any(suspect.amplifies for suspect in history.blame)
+        return cancelled and gap.size <= _NOISE["float32"] * gap.difference
+    # A half result may be exactly zero, and then only its shadow shows the size of the noise.
+    shadow = tracer.shadows.values(result)
+    noise = gap if shadow is None else distance(shadow, true)
+    if gap.size and noise.error < UNRELATED:
+        return False
+    return gap.size <= _NOISE["float64"] * max(gap.difference, noise.difference)
+
+
+def _culprits(
+    results: dict[str, Tensor], true: dict[str, Tensor], gaps: dict[str, Distance], tracer: Tracer
+) -> set[Suspect]:
+    sizes = [gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()]
+    typical = statistics.median(sizes or [0])
+    culprits = set()
+    for name, gap in gaps.items():
+        history = tracer.shadows.history(results[name])
+        if history is None or not history.blame:
+            continue
+        if gap.error < tracer.limits.visible and not damaged_row(
+            results[name], true[name], gap, tracer.limits.severe
+        ):
+            continue
+        stands_out = gap.difference >= tracer.limits.severe * typical * math.sqrt(results[name].numel())
+        for suspect in history.blame:
+            # Any derivative cancels where it is nearly zero. In PyTorch's own formulas, that is only drift.
+            cancels_in_backward = suspect.amplifies and suspect.site.phase == "backward"
+            if gap.broken or not cancels_in_backward or (suspect.site.inside and stands_out):
+                culprits.add(suspect)
+    return culprits
+
+
+def _last_site(tracer: Tracer, phase: Phase) -> Site:
+    return tracer.last.get(phase, tracer.sites.last)
+
+
+def _unexplained_nan(tracer: Tracer, phase: Phase, gaps: dict[str, Distance]) -> Suspect:
+    name = next(name for name, gap in gaps.items() if gap.broken)
+    message = f"{name} is not finite where the reference's is, and no operator is seen to cause that"
+    hint = "look for code that depends on the dtype, or that computes outside PyTorch"
+    return Suspect("nan", _last_site(tracer, phase), message, hint)
+
+
+def _drift(tracer: Tracer, phase: Phase, error: float) -> Suspect:
+    what = "outputs" if phase == "forward" else "gradients"
+    message = f"the {what} are {percent(error)} from the reference, with no single cause"
+    if site := tracer.first_severe.get(phase):
+        message += f"; the error first passes {percent(tracer.limits.severe)} here"
+    hint = "none is needed if the task's own metric holds; rounding accumulates, and flips ReLUs and maxima"
+    return Suspect("precision", site or _last_site(tracer, phase), message, hint, {"error": error})
+
+
+def prepare_reference(results: dict[str, Tensor]) -> None:
+    """Make a mask's `finfo.min` the infinity that it stands for, and keep large tensors in float32.
+
+    That is exact enough to measure a half result by, where it has the range.
+    """
+    facts = torch.finfo(torch.float32)
+    for name, values in results.items():
+        peak = max(abs(end.item()) for end in values.aminmax()) if values.numel() else 0
+        if not peak < torch.finfo(torch.float16).max:
+            results[name] = values.where(~is_sentinel(values.double().abs()), values * math.inf)
+        elif values.numel() > 1024 and peak > facts.tiny**0.5:
+            results[name] = values.float()

@@ -1,0 +1,298 @@
+"""The local tests. Each asks whether one operator, rather than its operands, made a result go wrong."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..._formats import HALF_DTYPES, name_of
+from ..findings import Site, Suspect, percent
+from ..measures import Distance, Row, all_finite, distance, holds_sentinel, largest
+from ..thresholds import Limits, Thresholds
+from .step import Step, pick
+
+# A custom operator is a chain of roundings whose length is unknown.
+_CUSTOM_ALLOWANCE = 4
+# An amplifier at least multiplies its operands' error by this. Below it, conditioning is not measured.
+_JUMP = 4
+# Results with an error above this are unrelated to the true ones.
+UNRELATED = 0.5
+
+_SCALE_LOSS = "raise loss_scale, as a GradScaler would, or use bfloat16"
+IN_FLOAT32 = "compute this step in float32 and cast its result back"
+
+
+@dataclass
+class Result:
+    """One result of a step, beside its shadow."""
+
+    step: Step
+    position: int
+    actual: Tensor
+    true: Tensor
+    gap: Distance
+    row: Row | None = None  # the one row to judge, in place of the whole
+
+    @property
+    def error(self) -> float:
+        return (self.row or self.gap).error
+
+    def error_of(self, values: Tensor, true: Tensor) -> float:
+        return self.row.error_of(values, true) if self.row else distance(values, true).error
+
+    def condition(self, *, all_operands: bool) -> float:
+        return self.step.condition(self.position, self.true, self.row, all_operands=all_operands)
+
+    @property
+    def local(self) -> Tensor | None:
+        return pick(self.step.local, self.position, self.actual)
+
+    @property
+    def exact(self) -> Tensor | None:
+        return pick(self.step.exact, self.position, self.actual)
+
+
+def overflow(site: Site, subject: str, value: float, dtype: torch.dtype, certain: bool = True) -> Suspect:
+    limit, name = torch.finfo(dtype).max, name_of(dtype)
+    if abs(value) > limit:
+        message = f"{subject} reaches {value:.4g}, and {name} ends at {limit:.5g}"
+    else:
+        message = f"{subject} is infinite, though its true value, {value:.4g}, fits in {name}"
+    if abs(value) <= limit or dtype is not torch.float16:
+        hint = "use a scaled or logarithmic form of this step, or compute it in float64"
+    elif site.phase == "backward":
+        hint = "lower loss_scale, keep this step in float32, or use bfloat16"
+    elif value <= -1e6:
+        hint = "for a mask, use torch.finfo(dtype).min or -inf; otherwise keep these values in float32"
+    else:
+        hint = "keep these values in float32 until they are small again, or use bfloat16"
+    values = {"value": value, "limit": limit}
+    return Suspect("overflow", site, message, hint, values, "error" if certain else None)
+
+
+def underflow(site: Site, subject: str, value: float, dtype: torch.dtype, loss: str) -> Suspect:
+    facts = torch.finfo(dtype)
+    least = facts.tiny * facts.eps
+    message = (
+        f"{subject} {loss}: the true values are at most {value:.3g}, and {name_of(dtype)} "
+        f"loses bits below {facts.tiny:.2g} and ends at {least:.2g}"
+    )
+    hint = f"{IN_FLOAT32}; an epsilon must be at least {facts.tiny:.2g}"
+    values = {"value": value, "limit": least}
+    return Suspect("underflow", site, message, _SCALE_LOSS if site.phase == "backward" else hint, values)
+
+
+def extreme(values: Tensor) -> float:
+    return values[values.abs().argmax()].item()
+
+
+def not_finite(result: Result) -> Suspect | None:
+    """For a result with an infinity or a NaN."""
+    step, actual = result.step, result.actual
+    operands = [step.call.operand(tensor) for tensor in step.call.reals]
+    if not result.gap.broken and not all(map(all_finite, operands)):
+        return None
+    if any(suspect.kind in ("overflow", "nan") for suspect in step.blame):
+        return None
+    bad = ~actual.isfinite()
+    exact = result.local if (exact := result.exact) is None else exact
+    if exact is not None and (own := bad & exact.isfinite()).any():
+        if step.blame and (result.true[own].abs() <= torch.finfo(actual.dtype).max).all():
+            return None
+        if suspect := _reads_raw_data(result):
+            return suspect
+        value = extreme(exact[own])
+        if actual[own].isinf().any() or abs(value) > torch.finfo(actual.dtype).max:
+            # Past a mask's finfo.min lies the -inf that it stands for. Later results may be scratch.
+            certain = actual.dtype in HALF_DTYPES and not (
+                result.position or any(map(holds_sentinel, operands))
+            )
+            return overflow(step.site, "the result", value, actual.dtype, certain)
+    elif step.blame:
+        return None
+    if not result.gap.broken:
+        return None
+    for tensor, history in step.histories:
+        if history.zeroed_by and _zeros_meet(step, tensor, bad):
+            return history.zeroed_by
+    return born_not_finite(step, actual, bad & result.true.isfinite())
+
+
+def _zeros_meet(step: Step, operand: Tensor, bad: Tensor) -> bool:
+    zeroed = (step.call.operand(operand) == 0) & (step.true(operand) != 0)
+    return bool((zeroed & bad if step.call.facts.pointwise else zeroed).any())
+
+
+def born_not_finite(step: Step, actual: Tensor, bad: Tensor) -> Suspect:
+    what = "NaN" if actual[bad].isnan().any() else "infinite"
+    message = f"{int(bad.sum())} of {actual.numel()} results are {what}"
+    if step.call.facts.pointwise and step.call.reals:
+        given, true = (
+            ", ".join(f"{value_of(each).expand(bad.shape)[bad][0].item():.7g}" for each in step.call.reals)
+            for value_of in (step.given, step.true)
+        )
+        message += f"; one has the operands ({given})" + (f" in place of ({true})" if given != true else "")
+    hint = f"clamp the operand to the inside of the operator's domain, or {IN_FLOAT32}"
+    return Suspect("nan", step.site, message, hint, {"count": int(bad.sum())})
+
+
+def new_zeros(result: Result) -> Suspect | None:
+    """Why some values are zero and their shadows are not. It is harmless until they are divided by."""
+    actual, true, step = result.actual, result.true, result.step
+    if actual.count_nonzero() >= true.count_nonzero():
+        return None
+    inherited = next((history.zeroed_by for _, history in step.histories if history.zeroed_by), None)
+    lost = (actual == 0) & (true != 0)
+    wanted = true[lost].abs()
+    if actual.dtype in HALF_DTYPES and wanted.min() < torch.finfo(actual.dtype).tiny:
+        local = result.local
+        if local is not None and (flushed := 2 * local[lost].abs() >= wanted).any():
+            loss = f"has {int(flushed.sum())} of its {actual.numel()} values flushed to zero"
+            return underflow(step.site, "the result", largest(wanted[flushed]), actual.dtype, loss)
+    if inherited:
+        return inherited
+    value = largest(wanted)
+    message = f"rounded operands cancel to exactly zero, where the true values are up to {value:.3g}"
+    hint = "use a form without the subtraction, such as log1p, expm1 or logsigmoid, or compute it in float32"
+    return Suspect("precision", step.site, message, hint, {"value": value})
+
+
+def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
+    """The operator against itself in float32, on the operands that it was given."""
+    step, actual = result.step, result.actual
+    local = result.local
+    if local is None or (error := result.error_of(actual, local)) <= limits.operator:
+        return None
+    if actual.dtype in HALF_DTYPES and 2 * result.error_of(local.to(actual.dtype), local) > error:
+        # Even a correctly rounded result would be as far off.
+        if error < limits.severe or step.blame:
+            return None
+        return underflow(step.site, "the result", largest(local), actual.dtype, f"is off by {percent(error)}")
+    if any(suspect.kind != "precision" for suspect in step.blame):
+        return None
+    if suspect := _reads_raw_data(result):
+        return suspect
+    # Rounding inside an operator is magnified as rounding of its operands would be.
+    bound = limits.operator * max(1, result.condition(all_operands=True) / 2, _short_sum(result, limits))
+    bound *= _CUSTOM_ALLOWANCE if step.call.facts.custom else 1
+    if error <= bound:
+        return None
+    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in step.call.reals[:2])
+    message = (
+        f"the result of shape {tuple(actual.shape)} is {percent(error)} from what float32 gives for the same "
+        f"operands{shapes and f', of shape {shapes}'}, and rounding explains {percent(bound)}"
+    )
+    if result.row:
+        message = f"{result.row}, {message}"
+    hint = "the operator keeps sums or other intermediate values in low precision; run it in float32"
+    if step.rounds_operands:
+        hint = "run this step without reduced products, or remove its operands' offset"
+    return Suspect("precision", step.site, message, hint, {"error": error, "bound": bound})
+
+
+def _short_sum(result: Result, limits: Limits) -> float:
+    """Fewer than 2 / eps like terms cannot stall a sum, and their roundings add up as a random walk."""
+    terms = max((tensor.numel() for tensor in result.step.call.reals), default=0) / result.actual.numel()
+    return math.sqrt(terms) / 4 if terms < 2 / limits.eps else 1
+
+
+def _reads_raw_data(result: Result) -> Suspect | None:
+    """A kernel that takes any memory for float32 is as wrong in float64 as in half."""
+    step = result.step
+    if not step.call.facts.custom or (local := result.local) is None:
+        return None
+    if (exact := result.exact) is None or distance(exact, local).error < UNRELATED:
+        return None
+    message = (
+        f"its results in {name_of(result.actual.dtype)} and in float64 are unrelated to those in float32"
+    )
+    hint = "it assumes float32 data; cast its inputs, as hw.amp.register_autocast(op, torch.float32) does"
+    return Suspect("unsupported", step.site, message, hint)
+
+
+def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Suspect | None:
+    step, error, row = result.step, result.error, result.row
+    site_is_forward = step.site.phase == "forward"
+    worst = max((history for _, history in step.histories), key=lambda history: history.error, default=None)
+    before = worst.error if worst else 0.0
+    if step.blame or error < max(limits.severe, _JUMP * before):
+        return None
+    factor = result.condition(all_operands=step.rounds_operands)
+    # A few sums of random terms can all be small by chance, and many cannot. Nor can a row's yardstick.
+    if factor < thresholds.amplification * (1 if row else 16 ** (1 / result.actual.numel())):
+        return None
+    if row and error > factor * limits.eps:
+        return None  # more than rounding would make it, so an earlier step has flipped
+    if worst and worst.amplified_by and site_is_forward:
+        return worst.amplified_by  # as for the sine and cosine of one angle
+    size, value = max(largest(step.true(tensor)) for tensor in step.call.reals), largest(result.true)
+    site, subject = step.site, "it"
+    message = (
+        f"magnifies rounding {factor:.3g} times: operands of up to {size:.4g} give results of up to "
+        f"{value:.4g}, which are off by {percent(error)}{f' {row}' if row else ''}"
+    )
+    source = worst.rounded_at if worst else None
+    if source and site_is_forward and result.actual.dtype not in HALF_DTYPES and not step.rounds_operands:
+        site, subject = source, f"its result is rounded, and then {step.site}"  # which is itself in float32
+    hint = "compute the operands and this step in float32, without reduced products, or remove their offset"
+    values = {"error": error, "amplification": factor, "operand": size}
+    suspect = Suspect("precision", site, f"{subject} {message}", hint, values, amplifies=True)
+    suspect.harmless_below = 2 * before  # as when a straight-through estimator adds back what it subtracted
+    if worst and site_is_forward:
+        worst.amplified_by = suspect
+    return suspect
+
+
+def lost_integers(step: Step) -> Suspect | None:
+    """For a cast to an integer dtype. Whole numbers, such as positions, must arrive as they are."""
+    operand = step.call.reals[0]
+    given, true = step.given(operand), step.true(operand)
+    wrong = given != true
+    if operand.dtype not in HALF_DTYPES or step.blame or not wrong.any() or true.frac().any():
+        return None
+    value, expected = given[wrong][0].item(), true[wrong][0].item()
+    message = (
+        f"{int(wrong.sum())} whole numbers were rounded in {name_of(operand.dtype)} before they became "
+        f"integers, as {expected:.0f} was to {value:.0f}"
+    )
+    hint = "keep counts and positions in an integer dtype, or in float32"
+    return Suspect("precision", step.site, message, hint, {"value": value, "expected": expected}, "error")
+
+
+class Absorptions:
+    """Counts, for each site, the updates that left a value as it was while its shadow moved."""
+
+    def __init__(self) -> None:
+        self._visits: Counter[Site] = Counter()
+        self._lost: dict[Site, float] = {}
+
+    def test(self, result: Result, limits: Limits, thresholds: Thresholds) -> Suspect | None:
+        step, actual, site = result.step, result.actual, result.step.site
+        if step.blame or not step.call.facts.pointwise or actual.dtype not in HALF_DTYPES:
+            return None
+        self._visits[site] += 1
+        if self._visits[site] < thresholds.absorptions:
+            return None
+        shares = (
+            ((actual == step.call.operand(each)) & (result.true != step.true(each)) & (actual != 0))
+            .sum()
+            .item()
+            for each in step.call.reals
+            if each.shape == actual.shape
+        )
+        share = max(shares, default=0) / actual.numel()
+        # Any sum loses the odd small term. One that stalls loses most.
+        if share < 0.5:
+            return None
+        self._lost[site] = count = self._lost.get(site, 0) + 1
+        if count < thresholds.absorptions or result.gap.error < limits.severe:
+            return None
+        value, true = largest(actual), largest(result.true)
+        message = (
+            f"{count:.0f} updates so far were too small to change a {name_of(actual.dtype)} value, "
+            f"which stalls at {value:.4g} when it should be {true:.4g}"
+        )
+        hint = "keep the running value in float32, or use one reduction such as sum or cumsum"
+        return Suspect("precision", site, message, hint, {"value": value, "expected": true, "count": count})

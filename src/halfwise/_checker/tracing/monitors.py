@@ -1,0 +1,105 @@
+"""The tests that remember earlier operators: of autocast's dtypes, and of what becomes of an overflow."""
+
+import torch
+from torch import Tensor
+
+from ..._formats import HALF_DTYPES, name_of
+from ..._internals import operators
+from ..findings import Location, Site, Suspect
+from ..measures import all_finite
+from ..running.calls import Call
+from ..running.sites import Sites
+from .step import Step, pick
+
+
+class AutocastWatch:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._in_half: tuple[int, int] | None = None  # the last call from Python that touched half values
+        self._pinned: set[tuple[str, Location]] = set()  # the forward calls that used the other half dtype
+
+    def test(self, call: Call, site: Site, sites: Sites, results: list[Tensor]) -> Suspect | None:
+        if any(operand.dtype in HALF_DTYPES for operand in call.reals) or self._dtype in (
+            x.dtype for x in results
+        ):
+            self._in_half = sites.instruction
+        wanted = name_of(self._dtype)
+        other = next((each.dtype for each in results if each.dtype in set(HALF_DTYPES) - {self._dtype}), None)
+        if other and site.phase == "forward":
+            self._pinned.add((site.module, (sites.function or site).location))
+        if other and not any(operand.dtype is other for operand in call.reals):
+            if site.phase == "forward":
+                message = f"it makes {name_of(other)} values under {wanted} autocast"
+                hint = "unless that is meant, take the dtype from torch.get_autocast_dtype or from the input"
+                return Suspect("autocast", site, message, hint, severity="note")
+            if site.inside and (site.module, site.location) not in self._pinned:
+                message = f"backward runs in {name_of(other)} after a forward in {wanted}"
+                hint = "decorate the function with hw.amp.autocast_function, and name no dtype in backward"
+                return Suspect("autocast", site, message, hint, severity="error")
+        matrices = [operand for operand in call.reals if operand.dim() > 1]
+        heavy = (call.facts.product or call.facts.custom) and len(matrices) > 1
+        # A function that takes half operands and widens them itself has followed autocast.
+        heavy &= sites.instruction != self._in_half
+        if (
+            heavy
+            and site.phase == "forward"
+            and {each.dtype for each in matrices + results} == {torch.float32}
+        ):
+            message = f"it stays in float32 under {wanted} autocast"
+            hint = "unless that is meant, cast its inputs with hw.amp.autocast_function or register_autocast"
+            return Suspect("autocast", site, message, hint, severity="note")
+        return None
+
+
+class Infinities:
+    """Makes an overflow a note if its infinities vanish and change nothing, as in a saturated tanh."""
+
+    def __init__(self) -> None:
+        self.unfelt: set[Suspect] = set()
+
+    def born(self, suspect: Suspect, step: Step) -> None:
+        limit = suspect.values["limit"]
+        # A constant that does not fit, such as a mask's -1e9, overflows whatever the inputs are.
+        constant = any(isinstance(each, int | float) and abs(each) > limit for each in step.call.values)
+        # So does such a mask, or a weight, that is kept in float32 and cast later.
+        exact = step.call.op is operators.CAST and not step.histories
+        if not (constant or exact):
+            self.unfelt.add(suspect)
+
+    def follow(self, step: Step, results: dict[int, Tensor], comparable: bool) -> None:
+        suspects = self.unfelt & step.blame
+        if not suspects or all(all_finite(step.call.operand(each)) for each in step.call.reals):
+            return
+        # What is infinite in float32 too has no true value to compare with.
+        comparable &= all(
+            all_finite(step.true(each)) for each, history in step.histories if history.blame & suspects
+        )
+        if not comparable or _is_felt(step, results):
+            self.unfelt -= suspects
+            for suspect in suspects:
+                suspect.severity = "error"
+        elif results and all(map(all_finite, results.values())):
+            for suspect in suspects:
+                suspect.severity = "note"
+
+
+def _is_felt(step: Step, results: dict[int, Tensor]) -> bool:
+    """Whether a finite result would be another, were the true values put in place of the infinities.
+
+    The test is made element by element, since a small value that became zero may be scaled up later.
+    """
+
+    def mend(tensor: Tensor) -> Tensor:
+        given = step.given(tensor)
+        return torch.empty_like(given).copy_(given.where(given.isfinite(), step.true(tensor)))
+
+    mended = step.again(mend)
+    for position, actual in results.items():
+        ours, theirs = pick(step.local, position, actual), pick(mended, position, actual)
+        if ours is None or theirs is None:
+            return True
+        facts = torch.finfo(actual.dtype)
+        alike = torch.isclose(ours, theirs, rtol=facts.eps / 2, atol=facts.tiny * facts.eps / 2)
+        if (actual.isfinite() & ~alike).any():
+            return True
+    return False

@@ -1,0 +1,144 @@
+"""An operator that has just run, and its repeats on other values or at another precision."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._formats import HALF_DTYPES
+from ..._internals import flags
+from ..findings import Site, Suspect
+from ..measures import Row, share_unlike, trimmed_change
+from ..running.calls import Call, is_discrete, is_real, wider
+from .shadows import History, Shadows
+
+# Far above float32's rounding, and too small to carry more than a few values over a step.
+_NUDGE = 2.0**-14
+# Unlike the seed of the upstream gradients, or any that a user picks: noise that matches an operand adds up.
+_SEED = 0x6E75_6467
+# A half sum of fewer terms than this stays within an operator's bound.
+_TERMS = 128
+
+
+class Step:
+    def __init__(self, call: Call, site: Site, shadows: Shadows, rounds_products: bool) -> None:
+        self.call, self.site, self._shadows = call, site, shadows
+        # Whether the flags may make this operator round its float32 operands.
+        self.rounds_operands = rounds_products and not call.facts.pointwise
+        self.histories: list[tuple[Tensor, History]] = [
+            (tensor, history) for tensor in call.reals if (history := shadows.history(tensor))
+        ]
+        self.blame: frozenset[Suspect] = frozenset().union(*(history.blame for _, history in self.histories))
+
+    def given(self, tensor: Tensor) -> Tensor:
+        return self.call.operand(tensor).to(wider(tensor.dtype))
+
+    def true(self, tensor: Tensor) -> Tensor:
+        values = self._shadows.values(tensor)
+        return self.given(tensor) if values is None else values
+
+    def again(
+        self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32
+    ) -> list[Any] | None:
+        if not self.rounds_operands:
+            return self.call.again(value_of, dtype)
+        with flags.requested("ieee"):
+            return self.call.again(value_of, dtype)
+
+    @functools.cached_property
+    def shadow(self) -> list[Any] | None:
+        """The results for the true operands."""
+        return self.again(self.true)
+
+    @functools.cached_property
+    def local(self) -> list[Any] | None:
+        """The results in float32 for the actual operands."""
+        return self.again(self.given) if self.histories else self.shadow
+
+    @functools.cached_property
+    def exact(self) -> list[Any] | None:
+        """The results in float64 for the actual operands."""
+        return self.again(lambda tensor: self.call.operand(tensor).double(), torch.float64)
+
+    def with_only(self, blame: frozenset[Suspect]) -> list[Any] | None:
+        """The results if no operands were wrong but those that have this blame."""
+        wrong = {id(tensor) for tensor, history in self.histories if history.blame == blame}
+        return self.again(lambda tensor: self.given(tensor) if id(tensor) in wrong else self.true(tensor))
+
+    def would_differ(self, results: list[Any]) -> bool:
+        """Whether an integer or boolean result would be another for the true operands.
+
+        Such results have no shadows, so blame would otherwise end at an argmin or a comparison.
+        """
+        positions = [at for at, result in enumerate(results) if is_discrete(result)]
+        if not positions or (true := self.shadow) is None:
+            return False
+        return any(share_unlike(results[at], true[at]) for at in positions)
+
+    def condition(self, position: int, true: Tensor, row: Row | None, *, all_operands: bool) -> float:
+        """By what factor a result magnifies random relative changes in all operands, or the inexact ones."""
+        generator = torch.Generator().manual_seed(_SEED)
+
+        def nudged(by: float, tensor: Tensor) -> Tensor:
+            values = self.true(tensor)
+            change = torch.randn(values.shape, generator=generator, dtype=torch.float32, device="cpu").to(
+                values
+            )
+            if not all_operands:
+                change *= values != self.given(tensor)
+            return torch.empty_like(values).copy_(values * (1 + by * change))
+
+        def response(by: float) -> float:
+            # The cache changes an operand that is given twice alike.
+            changed = pick(self.again(functools.cache(functools.partial(nudged, by))), position, true)
+            return _NUDGE if changed is None else (row.change_of if row else trimmed_change)(changed, true)
+
+        def trial() -> float:
+            if row is None:
+                return response(_NUDGE)
+            # A row has too few elements to trim, but a step function flips on one side only.
+            state, upwards = generator.get_state(), response(_NUDGE)
+            generator.set_state(state)
+            return min(upwards, response(-_NUDGE))
+
+        # Where few elements decide, one trial's changes may cancel by chance.
+        trials = 4 if row or true.numel() < 4096 else 1
+        return math.hypot(*(trial() for _ in range(trials))) / math.sqrt(trials) / _NUDGE
+
+
+def pick(results: list[Any] | None, position: int, like: Tensor) -> Tensor | None:
+    """One result of a repeated call, if it has a counterpart."""
+    result = results[position] if results and position < len(results) else None
+    return result if result is not None and is_real(result) and result.shape == like.shape else None
+
+
+def redo_in_one_thread(step: Step, results: dict[int, Tensor]) -> None:
+    """If a long sum is not correctly rounded, overwrite the results with those of a single thread.
+
+    A kernel that sums in half keeps one partial sum for each thread, so many cores would hide a stall that a
+    smaller machine, or a larger batch, will meet.
+    """
+    call, threads = step.call, torch.get_num_threads()
+    if threads == 1 or call.written or call.facts.custom or call.facts.product:
+        return
+    terms = max((tensor.numel() for tensor in call.reals), default=0)
+    sums = {at: each for at, each in results.items() if each.numel() * _TERMS <= terms}
+    if not any(_is_misrounded(step, at, each) for at, each in sums.items()):
+        return
+    torch.set_num_threads(1)
+    try:
+        alone = call.results(call.op(*call.args, **call.kwargs))
+    finally:
+        torch.set_num_threads(threads)
+    for at, each in sums.items():
+        each.copy_(alone[at])
+
+
+def _is_misrounded(step: Step, position: int, actual: Tensor) -> bool:
+    if actual.dtype not in HALF_DTYPES or (local := pick(step.local, position, actual)) is None:
+        return False
+    # Another order of a float32 sum changes only the odd rounding.
+    return 4 * int((actual != local.to(actual.dtype)).sum()) > actual.numel()
