@@ -50,14 +50,31 @@ def test_imports_run_downward():
             assert not upward, f"{path} imports {upward}"
 
 
+def statements(name, path):
+    """Those at the top level. In the checker and its users, those in functions and branches too."""
+    tree = ast.parse(path.read_text())
+    return ast.walk(tree) if layer_of(name) in ("_cli", "_checker", "_keep_fp32") else tree.body
+
+
 def test_no_modules_of_one_layer_import_each_other():
     files = modules()
     needs = {
         name: {
             each if each in files else each.rpartition(".")[0]
-            for each in imported(path, ast.parse(path.read_text()).body)
+            for each in imported(path, statements(name, path))
             if layer_of(each)
         }
         for name, path in files.items()
     }
     assert set(graphlib.TopologicalSorter(needs).static_order()) == set(files)  # a cycle raises
+
+
+def test_a_stage_of_the_checker_imports_no_later_one():
+    stages = ["running", "tracing", "judging", "suggesting", "output"]
+    for at, stage in enumerate(stages):
+        later = tuple(f"halfwise._checker.{each}." for each in stages[at + 1 :])
+        paths = list((PACKAGE / "_checker" / stage).glob("*.py"))
+        assert paths, stage
+        for path in paths:
+            used = imported(path, ast.walk(ast.parse(path.read_text())))
+            assert not [each for each in used if each.startswith(later)], path

@@ -1,8 +1,9 @@
 """The outcome of a check. It holds no tensors, and can be pickled."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from .files import write_whole
 from .findings import Finding, Location, Phase
@@ -91,6 +92,16 @@ class Excerpt:
     lines: tuple[str, ...]
 
 
+class Formats(NamedTuple):
+    """The functions that write and read a report. `output` builds on this module, so they are handed in."""
+
+    text: Callable[["Report"], str]
+    json: Callable[["Report"], str]
+    from_json: Callable[[str | bytes], "Report"]
+    page: Callable[["Report"], str]
+    fragment: Callable[["Report"], str]
+
+
 @dataclass(repr=False)
 class Report:
     """What `check()` returns.
@@ -125,6 +136,7 @@ class Report:
     suggestions: list[Suggestion] = field(default_factory=list)
     sources: dict[Location, Excerpt] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    _formats: ClassVar[Formats]  # set by the package's `__init__`, which runs before any use
 
     @property
     def errors(self) -> list[Finding]:
@@ -151,32 +163,22 @@ class Report:
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The report as versioned JSON. With `path`, that file is also replaced, whole or not at all."""
-        from .output.json_format import dumps
-
-        return _saved(dumps(self), path)
+        return _saved(Report._formats.json(self), path)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Report":
         """Read what `to_json` returned, in this release or an earlier one. Other text is a `ValueError`."""
-        from .output.json_format import loads
-
-        return loads(text)
+        return Report._formats.from_json(text)
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One self-contained page. With `path`, that file is also replaced, whole or not at all."""
-        from .output.page import document
-
-        return _saved(document(self), path)
+        return _saved(Report._formats.page(self), path)
 
     def _repr_html_(self) -> str:
-        from .output.page import fragment
-
-        return fragment(self)
+        return Report._formats.fragment(self)
 
     def __repr__(self) -> str:
-        from .output.text import render
-
-        return render(self)
+        return Report._formats.text(self)
 
 
 def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
