@@ -14,7 +14,7 @@ from .. import __version__
 from .._process import uninterrupted
 from ..precision import NAMES
 from .findings import KINDS, PHASES, Finding, Location, Severity
-from .judging.updates import OptimizerFactory, Stepper
+from .judging.updates import OptimizerFactory, UpdateCheck
 from .report import Report
 from .running import sites
 from .running.runs import AS_IS, Job
@@ -113,13 +113,13 @@ def check(
     caller = Location(_caller or sites.users_line(sites.stack()) or "<unknown>:0")
     versions = {"halfwise": __version__, "torch": str(torch.__version__)}
     report = Report(_name(target), thresholds or Thresholds(), versions=versions)
-    stepper = None if optimizer is None else Stepper(optimizer, caller, report.thresholds.lost_updates)
-    session = Session(report, names, caller, is_ignored, _progress, stepper)
+    updates = None if optimizer is None else UpdateCheck(optimizer, caller, report.thresholds.lost_updates)
+    session = Session(report, names, caller, is_ignored, _progress, updates)
     # Or a Ctrl-C could land while the user's tensors are being given back.
     with uninterrupted():
         session.check(jobs)
         if suggest and report.failure is None:
-            adviser = Adviser(report, session, jobs, caller, is_ignored, _progress, stepper)
+            adviser = Adviser(report, session, jobs, caller, is_ignored, _progress, updates)
             report.suggestions = adviser.suggest()
     return report
 

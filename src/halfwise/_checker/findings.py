@@ -81,7 +81,7 @@ class Finding:
 
 
 @dataclass(eq=False)
-class Suspect:
+class Anomaly:
     """A local cause. Unless it has a `severity` from the start, it counts only if it reaches a result."""
 
     kind: str

@@ -11,9 +11,9 @@ import torch
 from .. import precision
 from .._formats import HALF_DTYPES, name_of
 from ..precision._names import SETTINGS, Settings
-from .findings import PHASES, Finding, Location, Phase, Site, Suspect
+from .findings import PHASES, Anomaly, Finding, Location, Phase, Site
 from .judging import failures
-from .judging.updates import Stepper
+from .judging.updates import UpdateCheck
 from .judging.verdict import Expected, Verdict, judge, prepare_reference
 from .measures import distance
 from .report import Excerpt, Layer, Operator, Outcome, OutOfRange, Report, Status
@@ -46,10 +46,10 @@ class Session:
         caller: Location,
         is_ignored: Callable[[Finding], bool],
         progress: Progress | None = None,
-        stepper: Stepper | None = None,
+        updates: UpdateCheck | None = None,
     ) -> None:
         self._report, self._modes, self._caller = report, modes, caller
-        self._is_ignored, self._progress, self._stepper = is_ignored, progress, stepper
+        self._is_ignored, self._progress, self._updates = is_ignored, progress, updates
         self.order: dict[Site, None] = {}  # in which the reference first reached each site
         self._constants: list[Mapping[Location, list[torch.Tensor]]] = []  # for each input
         self._operators: dict[tuple[str, Location, Phase], Operator] = {}
@@ -101,9 +101,9 @@ class Session:
         tracer.shadows.clear()
         # An overflow that vanishes on one path may reach a result on another, as only a full check can tell.
         harmful = {(each.mode, each.op, each.location) for each in self._report.errors}
-        suspects = [
+        anomalies = [
             each
-            for each in tracer.suspects
+            for each in tracer.anomalies
             if each.kind == "overflow"
             and (
                 each.severity == "error"
@@ -111,8 +111,8 @@ class Session:
             )
         ]
         if outcome.exception:
-            suspects.append(self._diagnose(job, mode, outcome, tracer))
-        findings = (each.finding("error", mode, position) for each in suspects)
+            anomalies.append(self._diagnose(job, mode, outcome, tracer))
+        findings = (each.finding("error", mode, position) for each in anomalies)
         return [finding for finding in findings if not self._is_ignored(finding)]
 
     def _starting(self, name: str) -> None:
@@ -161,7 +161,7 @@ class Session:
             baseline = Baseline(self._sites(job), lift, job.state)
             with baseline.discovering():
                 outcome = run(job, "float32", baseline)
-            if not baseline.hand_over():
+            if not baseline.add_discoveries():
                 break
         return outcome, baseline
 
@@ -204,13 +204,13 @@ class Session:
             settings, eps = SETTINGS[mode], precision.mode(mode).eps
         return Tracer(self._sites(job), settings, eps, self._report.thresholds, constants)
 
-    def _diagnose(self, job: Job, mode: str, outcome: Run, tracer: Tracer) -> Suspect:
+    def _diagnose(self, job: Job, mode: str, outcome: Run, tracer: Tracer) -> Anomaly:
         assert outcome.exception is not None
-        suspect = tracer.reinterpreted or failures.diagnose(
+        anomaly = tracer.reinterpreted or failures.diagnose(
             outcome.exception, tracer, lambda watch: run(job, mode, Observer(self._sites(job)), watch)
         )
         outcome.exception = tracer.refused = None  # their frames hold the run's tensors in a cycle
-        return suspect
+        return anomaly
 
     def _check_mode(self, job: Job, position: int, mode: str, expected: Expected, baseline: Baseline) -> None:
         tracer = self._tracer(job, mode, baseline.constants)
@@ -218,12 +218,12 @@ class Session:
         verdict = judge(outcome, expected, tracer)
         tracer.shadows.clear()
         if outcome.exception:
-            suspect = self._diagnose(job, mode, outcome, tracer)
-            verdict.suspects[suspect] = "error"
-            verdict.harmed["forward" if outcome.outputs is None else "backward"] = {suspect}
-        stepper, gradients = self._stepper, outcome.gradients
-        if stepper and gradients is not None and (lost := stepper.judge(job, mode, gradients, self._remark)):
-            verdict.suspects[lost] = lost.severity or "error"
+            anomaly = self._diagnose(job, mode, outcome, tracer)
+            verdict.anomalies[anomaly] = "error"
+            verdict.harmed["forward" if outcome.outputs is None else "backward"] = {anomaly}
+        updates, gradients = self._updates, outcome.gradients
+        if updates and gradients is not None and (lost := updates.judge(job, mode, gradients, self._remark)):
+            verdict.anomalies[lost] = lost.severity or "error"
         for (module, phase), error in tracer.errors.items():
             errors = self._layer(module, phase).errors
             errors[mode] = max(error, errors.get(mode, 0))
@@ -236,18 +236,18 @@ class Session:
         self._record(verdict, mode, position)
 
     def _record(self, verdict: Verdict, mode: str, position: int) -> None:
-        findings: dict[Suspect, Finding] = {
-            **{each: each.finding(severity, mode, position) for each, severity in verdict.suspects.items()},
+        findings: dict[Anomaly, Finding] = {
+            **{each: each.finding(severity, mode, position) for each, severity in verdict.anomalies.items()},
             **{each: each.finding("note", mode, position, drift=True) for each in verdict.drift},
         }
         statuses: dict[Phase, list[Status]] = {phase: ["ok"] for phase in verdict.harmed}
-        for suspect, finding in findings.items():
+        for anomaly, finding in findings.items():
             ignored = self._is_ignored(finding)
             first = self._findings.setdefault(key := (mode, finding.cause, ignored), finding)
             if finding.module not in first.modules:
                 self._findings[key] = dataclasses.replace(first, modules=(*first.modules, finding.module))
             for phase, harmed in verdict.harmed.items():
-                if not ignored and (phase == finding.phase or suspect in harmed):
+                if not ignored and (phase == finding.phase or anomaly in harmed):
                     statuses[phase].append(finding.severity)
         for phase, reached in statuses.items():
             outcome = self._report.outcomes[mode][phase]

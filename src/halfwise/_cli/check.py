@@ -17,10 +17,10 @@ from .._checker.api import matcher, mode_names
 from .._checker.output.text import printable
 from .._checker.session import Progress as OnProgress
 from . import factory, hub
-from .factory import WrongCall
+from .factory import UsageError
 from .outputs import Outputs
 
-_CLEAN, _ERRORS, _WRONG_CALL, _INTERRUPTED = 0, 1, 2, 130
+_CLEAN, _ERRORS, _USAGE_ERROR, _INTERRUPTED = 0, 1, 2, 130
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -34,7 +34,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             report = _run(options)
         outputs.deliver(report)
-    except WrongCall as error:
+    except UsageError as error:
         _refuse(str(error))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
@@ -44,13 +44,13 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         )
     except Exception:  # Python's own status would say that errors were found
         print(*map(printable, traceback.format_exc().rstrip().split("\n")), sep="\n", file=sys.stderr)
-        sys.exit(_WRONG_CALL)
+        sys.exit(_USAGE_ERROR)
     sys.exit(_CLEAN if report.ok else _ERRORS)
 
 
 def _refuse(message: str) -> NoReturn:
     print(printable(f"halfwise check: {message}"), file=sys.stderr)
-    sys.exit(_WRONG_CALL)
+    sys.exit(_USAGE_ERROR)
 
 
 def _describe(parser: argparse.ArgumentParser) -> None:
@@ -81,15 +81,15 @@ def _describe(parser: argparse.ArgumentParser) -> None:
 def _validate(options: argparse.Namespace) -> None:
     """Refuse options that do not go together."""
     if (options.factory is None) == (options.hf is None):
-        raise WrongCall("give one of FILE.py:FACTORY, MODULE:FACTORY and --hf MODEL; see --help")
+        raise UsageError("give one of FILE.py:FACTORY, MODULE:FACTORY and --hf MODEL; see --help")
     if options.hf is None and (options.text or options.image or options.audio or options.plain_cast):
-        raise WrongCall(
+        raise UsageError(
             "--text, --image, --audio and --plain-cast go with --hf; a factory makes its own inputs"
         )
     if options.lr is not None and options.optimizer is None:
-        raise WrongCall("--lr needs --optimizer, such as --optimizer AdamW")
+        raise UsageError("--lr needs --optimizer, such as --optimizer AdamW")
     if options.optimizer is not None and options.no_backward:
-        raise WrongCall("--optimizer needs gradients; leave out --no-backward")
+        raise UsageError("--optimizer needs gradients; leave out --no-backward")
 
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
@@ -126,9 +126,9 @@ def _optimizer(name: str, rate: float | None) -> Any:
     }
     found = next((each for key, each in classes.items() if key.lower() == name.lower()), None)
     if found is None:
-        raise WrongCall(f"cannot check the optimizer {name!r}; choose from {', '.join(sorted(classes))}")
+        raise UsageError(f"cannot check the optimizer {name!r}; choose from {', '.join(sorted(classes))}")
     if rate is not None and not 0 < rate < float("inf"):
-        raise WrongCall(f"--lr must be positive and finite, but is {rate}")
+        raise UsageError(f"--lr must be positive and finite, but is {rate}")
     settings: dict[str, Any] = {} if rate is None else {"lr": rate}
     return functools.partial(found, **settings)
 
@@ -141,7 +141,7 @@ def _arguments_refused() -> Iterator[None]:
     except (TypeError, ValueError) as error:
         if not str(error).startswith("check: "):
             raise
-        raise WrongCall(str(error).removeprefix("check: ")) from None
+        raise UsageError(str(error).removeprefix("check: ")) from None
 
 
 def _run(options: argparse.Namespace) -> Report:

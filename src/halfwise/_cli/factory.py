@@ -14,7 +14,7 @@ from typing import Any
 from .._checker import check
 
 
-class WrongCall(Exception):
+class UsageError(Exception):
     """The message is one line, and says what to do."""
 
 
@@ -22,7 +22,7 @@ def load(spec: str) -> tuple[dict[str, Any], str]:
     """The arguments for `check`, and the factory's location."""
     source, _, name = spec.rpartition(":")
     if not source or not all(part.isidentifier() for part in name.split(".")):
-        raise WrongCall(
+        raise UsageError(
             f"name a factory after a colon, as in {source or spec}:build; for a hub model, use --hf"
         )
     sys.argv = [source]  # a module that parses its arguments must not see ours
@@ -33,10 +33,10 @@ def load(spec: str) -> tuple[dict[str, Any], str]:
         if not hasattr(found, part):
             own = [key for key, each in vars(module).items() if _is_function_of(module, each)]
             advice = f"its functions are {', '.join(own)}" if own else "add one that returns (target, args)"
-            raise WrongCall(f"{source} has no factory {name!r}; {advice}")
+            raise UsageError(f"{source} has no factory {name!r}; {advice}")
         found = getattr(found, part)
     if not _takes_nothing(found):
-        raise WrongCall(f"{spec} must be a function without arguments that returns (target, args)")
+        raise UsageError(f"{spec} must be a function without arguments that returns (target, args)")
     code = getattr(found, "__code__", None)
     location = f"{code.co_filename}:{code.co_firstlineno}" if code else f"{source}:0"
     return _arguments(found(), spec), location
@@ -56,7 +56,7 @@ def _takes_nothing(value: Any) -> bool:
 
 def _run_file(path: Path) -> ModuleType:
     if not path.is_file():
-        raise WrongCall(f"there is no file {path}; give its path from the current folder")
+        raise UsageError(f"there is no file {path}; give its path from the current folder")
     path = path.absolute()
     sys.path.insert(0, str(path.resolve().parent))
     # Under its own name, so that a neighbour that imports it gets this one; but it hides no loaded module.
@@ -70,7 +70,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _import(name: str) -> ModuleType:
-    missing = WrongCall(
+    missing = UsageError(
         f"there is no module {name!r}; install it, run from its folder, or give FILE.py:FACTORY"
     )
     if name.startswith("."):
@@ -88,13 +88,13 @@ def _arguments(made: Any, spec: str) -> dict[str, Any]:
     if isinstance(made, Mapping) and "target" in made:
         known = [name for name in inspect.signature(check).parameters if not name.startswith("_")]
         if unknown := [key for key in made if key not in known]:
-            raise WrongCall(f"{spec} returned the key {unknown[0]!r}; the keys are {', '.join(known)}")
+            raise UsageError(f"{spec} returned the key {unknown[0]!r}; the keys are {', '.join(known)}")
         return dict(made)
     if isinstance(made, tuple | list) and len(made) == 2:
         return {"target": made[0], "kwargs" if isinstance(made[1], Mapping) else "args": made[1]}
     if isinstance(made, tuple | list) and len(made) == 3:
         return dict(zip(("target", "args", "kwargs"), made, strict=True))
-    raise WrongCall(
+    raise UsageError(
         f"{spec} must return (target, args), (target, kwargs), (target, args, kwargs) or a dict with "
         f"'target', but returned {type(made).__name__}"
     )

@@ -13,7 +13,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from .factory import WrongCall
+from .factory import UsageError
 
 _TEXT = "Half precision is fast, but its faults are often found late, on someone else's machine."
 _AUDIO_INPUTS = ("input_features", "input_values")
@@ -30,16 +30,16 @@ def load(name: str, given: Inputs, plain_cast: bool) -> dict[str, Any]:
     """The arguments for `check`."""
     for path in (*(given.image or ()), *(given.audio or ())):
         if not os.path.isfile(path):
-            raise WrongCall(f"there is no file {path}; give its path from the current folder")
+            raise UsageError(f"there is no file {path}; give its path from the current folder")
     if not os.path.isdir(name) and (os.path.exists(name) or os.path.isabs(name) or name.startswith(".")):
-        raise WrongCall(
+        raise UsageError(
             f"there is no folder {name}; give the one that holds config.json, or a name on the hub"
         )
     os.environ["USE_HUB_KERNELS"] = "0"  # they are remote code too
     try:
         transformers = importlib.import_module("transformers")
     except ImportError:
-        raise WrongCall("--hf needs Transformers: pip install transformers") from None
+        raise UsageError("--hf needs Transformers: pip install transformers") from None
     source = _Source(transformers, name)
     model = source.model(torch.float32)
     inputs = _inputs(source, model, given)
@@ -59,18 +59,18 @@ class _Source:
         logging.disable_progress_bar()
         try:
             yield
-        except WrongCall:
+        except UsageError:
             raise
         except Exception as error:
             text = " ".join(str(error).split())
             if "trust_remote_code" in text:
-                raise WrongCall(
+                raise UsageError(
                     f"{self.name} needs code of its own, which --hf never runs; "
                     "if you trust it, load it in a factory"
                 ) from None
             reason = text.split(". ")[0].rstrip(".")[:200] or type(error).__name__
             advice = "install what it needs" if isinstance(error, ImportError) else advice
-            raise WrongCall(f"cannot load the {what} of {self.name} ({reason}); {advice}") from None
+            raise UsageError(f"cannot load the {what} of {self.name} ({reason}); {advice}") from None
         finally:
             if had_bars:
                 logging.enable_progress_bar()
@@ -86,7 +86,7 @@ class _Source:
         ):
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
-            raise WrongCall(f"{self.name} is quantized; check the model that it was made from")
+            raise UsageError(f"{self.name} is quantized; check the model that it was made from")
         _forget_kernels(config)
         named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
@@ -145,11 +145,11 @@ def _inputs(source: _Source, model: Any, given: Inputs) -> list[dict[str, Any]]:
     needs = {"text": main == "input_ids" or pairs, "image": main == "pixel_values" or pairs}
     needs["audio"] = main in _AUDIO_INPUTS
     if not any(needs.values()):
-        raise WrongCall(f"{source.name} takes {main}, which --hf cannot make; make them in a factory")
+        raise UsageError(f"{source.name} takes {main}, which --hf cannot make; make them in a factory")
     for kind, values in given._asdict().items():
         if values and not (needs[kind] or (kind == "text" and decodes)):
             wanted = " and ".join(f"--{each}" for each in needs if needs[each])
-            raise WrongCall(f"--{kind} is of no use for {source.name}; give {wanted}")
+            raise UsageError(f"--{kind} is of no use for {source.name}; give {wanted}")
 
     columns: list[list[dict[str, Any]]] = []
     if needs["text"] or decodes:
@@ -178,14 +178,14 @@ def _texts(
     """A decoder is given its start token, and then the first tokens of the text."""
     tokenizer = source.part("AutoTokenizer", "tokenizer")
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # without its files, a tokenizer is empty
-        raise WrongCall(f"{source.name} has no tokenizer; save one beside the model, or use a factory")
+        raise UsageError(f"{source.name} has no tokenizer; save one beside the model, or use a factory")
     config = getattr(model.config, "text_config", None) or model.config
     longest = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 20)
     calls = []
     for text in texts or [_TEXT]:
         call = dict(tokenizer(text, return_tensors="pt", truncation=True, max_length=longest))
         if not (ids := call["input_ids"]).numel():
-            raise WrongCall(f"--text {text!r} has no tokens; give some words")
+            raise UsageError(f"--text {text!r} has no tokens; give some words")
         call = call if encodes else {}
         if decodes:
             start = getattr(model.config, "decoder_start_token_id", None) or 0
@@ -199,7 +199,7 @@ def read_images(paths: list[str] | None) -> list[Any]:
     try:
         pillow = importlib.import_module("PIL.Image")
     except ImportError:
-        raise WrongCall("an image model needs Pillow: pip install pillow") from None
+        raise UsageError("an image model needs Pillow: pip install pillow") from None
     if not paths:  # smooth patches of colour, which are nearer to a photograph than noise is
         patches = numpy.random.default_rng(0).integers(0, 256, (12, 12, 3), numpy.uint8)
         return [pillow.fromarray(patches).resize((256, 256), pillow.Resampling.BICUBIC)]
@@ -209,7 +209,7 @@ def read_images(paths: list[str] | None) -> list[Any]:
             with pillow.open(path) as image:
                 found.append(image.convert("RGB"))
         except OSError as error:
-            raise WrongCall(f"cannot read {path} as an image ({error}); give a PNG or a JPEG") from None
+            raise UsageError(f"cannot read {path} as an image ({error}); give a PNG or a JPEG") from None
     return found
 
 
@@ -234,9 +234,9 @@ def _read_wave(path: str, rate: int) -> Any:
     try:
         own_rate, samples = wavfile.read(path)
     except Exception as error:  # a cut file raises whatever the parser trips on
-        raise WrongCall(f"cannot read {path} as a sound ({error}); convert it to WAV") from None
+        raise UsageError(f"cannot read {path} as a sound ({error}); convert it to WAV") from None
     if not len(samples):
-        raise WrongCall(f"{path} has no samples; give a longer sound")
+        raise UsageError(f"{path} has no samples; give a longer sound")
     if samples.dtype.kind in "iu":
         middle = 2.0 ** (8 * samples.itemsize - 1)
         samples = samples / middle - (samples.dtype.kind == "u")

@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple, TextIO
 from .._checker import Report
 from .._checker.files import write_whole
 from .._checker.output import json_format, page
-from .factory import WrongCall
+from .factory import UsageError
 
 
 class _Kind(NamedTuple):
@@ -34,7 +34,7 @@ class Outputs:
         self._files = {kind: Path(name).absolute() for kind, name in named.items() if not _is_stdout(name)}
         self._piped = [kind for kind in named if kind not in self._files]
         if len(self._piped) > 1 or len(set(map(os.path.realpath, self._files.values()))) < len(self._files):
-            raise WrongCall("--json and --html name the same file; give each its own")
+            raise UsageError("--json and --html name the same file; give each its own")
         for kind, path in self._files.items():
             with _writing(path):
                 _validate(path, kind)
@@ -64,17 +64,17 @@ def _validate(path: Path, kind: _Kind) -> None:
         return
     target = Path(os.path.realpath(path))
     if target.is_dir():
-        raise WrongCall(f"{path} is a folder; give the report a file name")
+        raise UsageError(f"{path} is a folder; give the report a file name")
     with contextlib.suppress(FileNotFoundError):
         if not _is_replaceable(target, kind):
-            raise WrongCall(
+            raise UsageError(
                 f"the report would overwrite {path}, which is not an earlier {kind.name} report; "
                 "choose another name, or remove the file"
             )
     if not target.parent.is_dir():
-        raise WrongCall(f"there is no folder {target.parent} for {target.name}; make it first")
+        raise UsageError(f"there is no folder {target.parent} for {target.name}; make it first")
     if not os.access(target.parent, os.W_OK):
-        raise WrongCall(f"{target.parent} is not writable; put the report elsewhere")
+        raise UsageError(f"{target.parent} is not writable; put the report elsewhere")
 
 
 def _is_replaceable(target: Path, kind: _Kind) -> bool:
@@ -89,7 +89,7 @@ def _writing(name: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise WrongCall(f"cannot write {name}: {error.strerror}") from None
+        raise UsageError(f"cannot write {name}: {error.strerror}") from None
 
 
 def _reserve_stdout() -> TextIO:

@@ -14,13 +14,13 @@ from .._formats import name_of
 _HEADINGS = {False: "left to PyTorch", True: "served by halfwise"}
 
 # The process that the command itself runs. Only it says so when there is nothing to report.
-_commanded: int | None = None
+_main_pid: int | None = None
 
 
 def start(is_child: bool) -> None:
-    global _commanded
+    global _main_pid
     if not is_child:
-        _commanded = os.getpid()
+        _main_pid = os.getpid()
     _start_once()
 
 
@@ -35,11 +35,11 @@ def _start_once() -> None:
 
 
 def _print() -> None:
-    entries, commanded = ledger.close(), _commanded == os.getpid()
-    if not (entries or commanded) or sys.__stderr__ is None:
+    entries, is_main = ledger.close(), _main_pid == os.getpid()
+    if not (entries or is_main) or sys.__stderr__ is None:
         return
     who = [f"rank {os.environ['RANK']}"] if "RANK" in os.environ else []
-    if not commanded:
+    if not is_main:
         who.append(f"process {os.getpid()}")
     with contextlib.suppress(OSError, ValueError):  # the stream is closed
         # One write, so that the reports of several ranks do not mix.

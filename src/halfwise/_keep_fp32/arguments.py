@@ -11,8 +11,8 @@ from .._internals.tensors import times_changed
 _MUTABLE = (list, dict)
 
 
-class Loan:
-    """Copies in another dtype, lent for one call. A cache may be among them, as a tensor, list or dict."""
+class ArgumentCasts:
+    """Casts one call's arguments, and writes back what the call changes, as in a cache."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -26,10 +26,10 @@ class Loan:
         if isinstance(value, torch.Tensor):
             return self._cast_tensor(value)
         enclosing, items = enter(value, enclosing), items_of(value)
-        lent = [self.cast(item, enclosing) for item in items]
-        copy = rebuild(value, lent)
+        converted = [self.cast(item, enclosing) for item in items]
+        copy = rebuild(value, converted)
         if isinstance(value, _MUTABLE):
-            self._containers.append((value, copy, items, lent))
+            self._containers.append((value, copy, items, converted))
         return copy
 
     def _cast_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -49,17 +49,21 @@ class Loan:
         self._tensors.append((tensor, copy, version))
         return copy
 
-    def give_back(self) -> None:
+    def write_back(self) -> None:
         if not torch.compiler.is_compiling():
             for tensor, copy, version in self._tensors:
                 if times_changed(copy) != version:
                     tensor.copy_(copy)
-        for container, copy, items, lent in self._containers:
+        for container, copy, items, converted in self._containers:
             now = items_of(copy)
             same_keys = isinstance(container, list) or list(container) == list(copy)
-            if same_keys and len(now) == len(lent) and all(a is b for a, b in zip(now, lent, strict=True)):
+            if (
+                same_keys
+                and len(now) == len(converted)
+                and all(a is b for a, b in zip(now, converted, strict=True))
+            ):
                 continue
-            returned = [_original(item, items, lent) for item in now]
+            returned = [_original(item, items, converted) for item in now]
             container.clear()
             if isinstance(container, list):
                 container.extend(returned)
@@ -68,8 +72,8 @@ class Loan:
                     container[key] = item
 
 
-def _original(item: Any, originals: list[Any], lent: list[Any]) -> Any:
-    for original, copy in zip(originals, lent, strict=True):
+def _original(item: Any, originals: list[Any], converted: list[Any]) -> Any:
+    for original, copy in zip(originals, converted, strict=True):
         if item is copy:
             return original
     return item

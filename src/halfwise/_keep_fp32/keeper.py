@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._containers import tensors_in
 from .._formats import HALF_DTYPES
 from .._internals.modules import CONVERT, own_tensors
-from .arguments import Loan
+from .arguments import ArgumentCasts
 from .mixed import MixedDtypes, is_autocast
 
 _ATTRIBUTE = "_halfwise_keeper"
@@ -96,11 +96,11 @@ class Keeper:
         return self._forward(args, kwargs)
 
     def _run_in(self, dtype: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Any:
-        loan = Loan(dtype)
+        casts = ArgumentCasts(dtype)
         result = self._forward(
-            [loan.cast(x) for x in args], {name: loan.cast(x) for name, x in kwargs.items()}
+            [casts.cast(x) for x in args], {name: casts.cast(x) for name, x in kwargs.items()}
         )
-        loan.give_back()
+        casts.write_back()
         return result
 
     def _find_kept(self) -> list[Tensor]:

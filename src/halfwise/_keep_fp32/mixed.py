@@ -19,7 +19,7 @@ from .._internals.interception import function_modes
 from .._ops.linear import linear_op
 from .._ops.matmul import matmul_op
 from .._ops.mlp import mlp_op
-from .arguments import Loan
+from .arguments import ArgumentCasts
 
 
 class Rule(enum.Enum):
@@ -120,12 +120,12 @@ def _common_dtype(rule: Rule, args: Any, kwargs: dict[str, Any], tensors: list[T
 
 
 def _call_in(dtype: torch.dtype, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = Loan(dtype).cast((args, kwargs))
+    args, kwargs = ArgumentCasts(dtype).cast((args, kwargs))
     return func(*args, **kwargs)
 
 
 def _normalise(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    wide_args, wide_kwargs = Loan(torch.float32).cast((args, kwargs))
+    wide_args, wide_kwargs = ArgumentCasts(torch.float32).cast((args, kwargs))
     result = func(*wide_args, **wide_kwargs)
     # The kernels update running statistics without counting that as a change.
     if func in _STATISTICS:

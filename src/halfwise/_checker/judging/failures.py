@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._formats import FORMATS, HALF_DTYPES, name_of
-from ..findings import Site, Suspect
+from ..findings import Anomaly, Site
 from ..running.calls import Call, flatten
 from ..running.observer import Observer
 from ..running.sites import is_users
@@ -49,7 +49,7 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
 
-def diagnose(error: Exception, observer: Observer, run_forward_in: Callable[[Any], object]) -> Suspect:
+def diagnose(error: Exception, observer: Observer, run_forward_in: Callable[[Any], object]) -> Anomaly:
     if observer.refused and observer.refused[2] in str(error):
         return _of_operator(*observer.refused[:2], summary(error))
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
@@ -71,7 +71,7 @@ def diagnose(error: Exception, observer: Observer, run_forward_in: Callable[[Any
     return _unsupported(site, function.dtypes, summary(error))
 
 
-def _of_operator(call: Call, site: Site, text: str) -> Suspect:
+def _of_operator(call: Call, site: Site, text: str) -> Anomaly:
     dtypes = _dtypes(call.tensors)
     asked = call.kwargs.get("dtype") or (dtypes[0] if dtypes else None)
     numbers = [value for value in call.values if type(value) in (int, float) and abs(value) != torch.inf]
@@ -88,20 +88,20 @@ def _of_operator(call: Call, site: Site, text: str) -> Suspect:
 
 
 def _accepts(call: Call, dtype: torch.dtype) -> bool:
-    return call.again(lambda tensor: call.operand(tensor).to(dtype), dtype) is not None
+    return call.repeat(lambda tensor: call.operand(tensor).to(dtype), dtype) is not None
 
 
-def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
+def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Anomaly:
     mixed = " and ".join(map(name_of, dtypes)) or "different dtypes"
     hint = "cast one operand to the other's dtype, as in `value.to(destination.dtype)`"
     if site.inside:
         hint = "autocast is off in backward; decorate the function with hw.amp.autocast_function"
-    return Suspect("dtype-mismatch", site, f"its operands have {mixed}: {text}", hint, severity="error")
+    return Anomaly("dtype-mismatch", site, f"its operands have {mixed}: {text}", hint, severity="error")
 
 
-def _unsupported(site: Site, dtypes: list[torch.dtype], text: str) -> Suspect:
+def _unsupported(site: Site, dtypes: list[torch.dtype], text: str) -> Anomaly:
     given = next((name_of(dtype) for dtype in dtypes if dtype in HALF_DTYPES), "half precision")
     hint = "call it on float32 inputs, outside autocast, and cast the result back"
-    return Suspect(
+    return Anomaly(
         "unsupported", site, f"it runs in float32 but not in {given}: {text}", hint, severity="error"
     )

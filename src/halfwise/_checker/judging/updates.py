@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._formats import HALF_DTYPES, name_of
 from ..._process import interruptible
-from ..findings import Location, Severity, Site, Suspect, percent
+from ..findings import Anomaly, Location, Severity, Site, percent
 from ..running import sites
 from ..running.runs import Job, input_dtype
 from ..running.state import random_state_restored
@@ -34,7 +34,7 @@ class _Tally(NamedTuple):
     not_finite: int
 
 
-class Stepper:
+class UpdateCheck:
     def __init__(self, factory: OptimizerFactory, caller: Location, threshold: float) -> None:
         self._factory, self._threshold = factory, threshold
         code = getattr(factory, "__code__", None)
@@ -45,7 +45,7 @@ class Stepper:
 
     def judge(
         self, job: Job, mode: str, gradients: Mapping[str, Tensor], remark: Callable[[str], None]
-    ) -> Suspect | None:
+    ) -> Anomaly | None:
         with self._ready(job, mode, gradients, widened=True) as (optimizer, parameters, halves):
             if optimizer is None:
                 remark("The optimizer takes no step, since no parameter has a gradient.")
@@ -64,7 +64,7 @@ class Stepper:
                     optimizer.step()
             except Exception as error:
                 message = f"with half parameters it raises {failures.summary(error)}"
-                return Suspect("unsupported", site, message, _HINT, severity="error")
+                return Anomaly("unsupported", site, message, _HINT, severity="error")
             tallies = [
                 self._count(name, parameters[name], before[name], wanted[name], optimizer) for name in wanted
             ]
@@ -76,8 +76,8 @@ class Stepper:
     ) -> Iterator[tuple[torch.optim.Optimizer | None, dict[str, Tensor], list[str]]]:
         """An optimizer of copies that have their gradients; the copies; and which the mode makes half."""
         dtype = input_dtype(mode)
-        with random_state_restored(), torch.inference_mode(False), job.state.lent(dtype) as loans:
-            parameters = {name: each for name, each, _ in loans if each.requires_grad and each.is_leaf}
+        with random_state_restored(), torch.inference_mode(False), job.state.working_copies(dtype) as copies:
+            parameters = {name: each for name, each, _ in copies if each.requires_grad and each.is_leaf}
             halves = []
             for name, parameter in parameters.items():
                 if (gradient := gradients.get(f"the gradient of {name}")) is None:
@@ -93,7 +93,7 @@ class Stepper:
                 return
             with _rejection_explained(), interruptible():
                 optimizer = self._factory(list(parameters.values()))
-            _validate(optimizer, [given for *_, given in loans])
+            _validate(optimizer, [given for *_, given in copies])
             yield optimizer, parameters, halves
 
     def _count(
@@ -114,7 +114,7 @@ class Stepper:
                 lost = 0
         return _Tally(name, after.dtype, after.numel(), int(due.sum()), lost, int((sound & ~finite).sum()))
 
-    def _verdict(self, tallies: list[_Tally], site: Site) -> Suspect | None:
+    def _verdict(self, tallies: list[_Tally], site: Site) -> Anomaly | None:
         size, due = sum(each.size for each in tallies), sum(each.due for each in tallies)
         broken, lost = sum(each.not_finite for each in tallies), sum(each.lost for each in tallies)
         values = {"unchanged": lost / max(1, due), "not_finite": broken / max(1, size)}
@@ -141,7 +141,7 @@ class Stepper:
         else:
             return None
         site = site._replace(module=worst.name.rpartition(".")[0])
-        return Suspect("lost-update", site, message, _HINT, values, severity)
+        return Anomaly("lost-update", site, message, _HINT, values, severity)
 
 
 @contextmanager

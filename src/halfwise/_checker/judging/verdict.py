@@ -1,4 +1,4 @@
-"""A mode's results against the reference's: which suspects did harm, and what is only drift."""
+"""A mode's results against the reference's: which anomalies did harm, and what is only drift."""
 
 import math
 import statistics
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..findings import Phase, Severity, Site, Suspect, percent
+from ..findings import Anomaly, Phase, Severity, Site, percent
 from ..measures import Distance, combined, damaged_row, distance, is_sentinel, share_unlike
 from ..running.runs import Run
 from ..tracing.causes import UNRELATED
@@ -26,10 +26,10 @@ class Expected(NamedTuple):
 
 @dataclass
 class Verdict:
-    suspects: dict[Suspect, Severity] = field(default_factory=dict)
-    drift: list[Suspect] = field(default_factory=list)
+    anomalies: dict[Anomaly, Severity] = field(default_factory=dict)
+    drift: list[Anomaly] = field(default_factory=list)
     errors: dict[Phase, float] = field(default_factory=dict)  # of the passes that finished
-    harmed: dict[Phase, set[Suspect]] = field(default_factory=dict)  # by whom
+    harmed: dict[Phase, set[Anomaly]] = field(default_factory=dict)  # by whom
 
 
 def judge(run: Run, expected: Expected, tracer: Tracer) -> Verdict:
@@ -40,33 +40,33 @@ def judge(run: Run, expected: Expected, tracer: Tracer) -> Verdict:
             verdict.harmed["forward"] |= tracer.misleading
     if run.gradients is not None and expected.run.gradients is not None:
         _judge_pass(verdict, "backward", run.gradients, expected.run.gradients, expected, tracer)
-    guilty = tracer.escaped.union(*verdict.harmed.values())
-    for suspect in _worst_first([*tracer.suspects, *sorted(guilty - tracer.suspects.keys(), key=_place)]):
-        if severity := "error" if suspect in guilty else suspect.severity:
-            verdict.suspects[suspect] = severity
+    harmful = tracer.escaped.union(*verdict.harmed.values())
+    for anomaly in _worst_first([*tracer.anomalies, *sorted(harmful - tracer.anomalies.keys(), key=_place)]):
+        if severity := "error" if anomaly in harmful else anomaly.severity:
+            verdict.anomalies[anomaly] = severity
     # A line that fails in forward usually fails the same way in its derivative, and one fix cures both.
-    errors = [suspect for suspect, severity in verdict.suspects.items() if severity == "error"]
-    in_forward = {_place(suspect): suspect for suspect in errors if suspect.site.phase == "forward"}
-    for suspect in errors:
-        if suspect.site.phase == "backward" and (earlier := in_forward.get(_place(suspect))):
-            del verdict.suspects[suspect]
+    errors = [anomaly for anomaly, severity in verdict.anomalies.items() if severity == "error"]
+    in_forward = {_place(anomaly): anomaly for anomaly in errors if anomaly.site.phase == "forward"}
+    for anomaly in errors:
+        if anomaly.site.phase == "backward" and (earlier := in_forward.get(_place(anomaly))):
+            del verdict.anomalies[anomaly]
             verdict.harmed.get("backward", set()).add(earlier)
     return verdict
 
 
-def _place(suspect: Suspect) -> tuple[str, ...]:
-    kind = "range" if suspect.kind in ("overflow", "underflow") else suspect.kind
-    return kind, suspect.site.module, suspect.site.location
+def _place(anomaly: Anomaly) -> tuple[str, ...]:
+    kind = "range" if anomaly.kind in ("overflow", "underflow") else anomaly.kind
+    return kind, anomaly.site.module, anomaly.site.location
 
 
-def _worst_first(suspects: list[Suspect]) -> list[Suspect]:
-    """Lines stay in order. Each is reported by its first suspect, so that should be its clearest."""
-    lines: dict[tuple[str, ...], list[Suspect]] = {}
-    for each in suspects:
+def _worst_first(anomalies: list[Anomaly]) -> list[Anomaly]:
+    """Lines stay in order. Each is reported by its first anomaly, so that should be its clearest."""
+    lines: dict[tuple[str, ...], list[Anomaly]] = {}
+    for each in anomalies:
         lines.setdefault((each.kind, each.site.phase, each.site.op, each.site.location), []).append(each)
 
-    def excess(suspect: Suspect) -> float:
-        return suspect.values.get("error", 0) / suspect.values.get("bound", math.inf)
+    def excess(anomaly: Anomaly) -> float:
+        return anomaly.values.get("error", 0) / anomaly.values.get("bound", math.inf)
 
     return [each for line in lines.values() for each in sorted(line, key=excess, reverse=True)]
 
@@ -95,7 +95,7 @@ def _judge_pass(
             gap := distance(results[name], true[name]), results[name], true[name], expected, tracer
         )
     }
-    harmed = verdict.harmed[phase] = _culprits(results, true, gaps, tracer)
+    harmed = verdict.harmed[phase] = _harmful(results, true, gaps, tracer)
     # Gradients are one vector to an optimizer. Outputs each have a scale of their own.
     worst = max((gap.error for gap in gaps.values()), default=0.0)
     verdict.errors[phase] = error = combined(list(gaps.values())).error if phase == "backward" else worst
@@ -103,7 +103,7 @@ def _judge_pass(
         harmed |= tracer.misleading
     if tracer.reinterpreted and (alike != shared or error >= UNRELATED):
         verdict.harmed[phase] = {tracer.reinterpreted}
-    elif errors := {each for each in tracer.suspects if each.severity == "error"}.union(
+    elif errors := {each for each in tracer.anomalies if each.severity == "error"}.union(
         *verdict.harmed.values()
     ):
         if error >= limits.severe and not harmed:
@@ -111,7 +111,7 @@ def _judge_pass(
     elif error >= limits.severe and expected.assumes_float32 and tracer.first_opaque:
         message = "the results in this mode and in float64 are unrelated to those in float32"
         hint = "it assumes float32 data; cast its inputs, as hw.amp.autocast_function(torch.float32) does"
-        harmed.add(Suspect("unsupported", tracer.first_opaque, message, hint))
+        harmed.add(Anomaly("unsupported", tracer.first_opaque, message, hint))
     elif error == math.inf:
         harmed.add(tracer.first_nan or _unexplained_nan(tracer, phase, gaps))
     elif error >= limits.severe:
@@ -122,7 +122,7 @@ def _judge_pass(
             reshaped[0], *shapes
         )
         hint = "none is needed if the shape depends on values near a threshold"
-        verdict.drift.append(Suspect("precision", _last_site(tracer, phase), message, hint))
+        verdict.drift.append(Anomaly("precision", _last_site(tracer, phase), message, hint))
 
 
 def _is_zero(gap: Distance, result: Tensor, true: Tensor, expected: Expected, tracer: Tracer) -> bool:
@@ -131,7 +131,7 @@ def _is_zero(gap: Distance, result: Tensor, true: Tensor, expected: Expected, tr
         return False
     if expected.dtype == "float32":  # whose noise is large, so a result that is merely very wrong could pass
         history = tracer.shadows.history(result)
-        cancelled = history is not None and any(suspect.amplifies for suspect in history.blame)
+        cancelled = history is not None and any(anomaly.amplifies for anomaly in history.blame)
         return cancelled and gap.size <= _NOISE["float32"] * gap.difference
     # A half result may be exactly zero, and then only its shadow shows the size of the noise.
     shadow = tracer.shadows.values(result)
@@ -141,12 +141,12 @@ def _is_zero(gap: Distance, result: Tensor, true: Tensor, expected: Expected, tr
     return gap.size <= _NOISE["float64"] * max(gap.difference, noise.difference)
 
 
-def _culprits(
+def _harmful(
     results: dict[str, Tensor], true: dict[str, Tensor], gaps: dict[str, Distance], tracer: Tracer
-) -> set[Suspect]:
+) -> set[Anomaly]:
     sizes = [gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()]
     typical = statistics.median(sizes or [0])
-    culprits = set()
+    harmful = set()
     for name, gap in gaps.items():
         history = tracer.shadows.history(results[name])
         if history is None or not history.blame:
@@ -156,32 +156,32 @@ def _culprits(
         ):
             continue
         stands_out = gap.difference >= tracer.limits.severe * typical * math.sqrt(results[name].numel())
-        for suspect in history.blame:
+        for anomaly in history.blame:
             # Any derivative cancels where it is nearly zero. In PyTorch's own formulas, that is only drift.
-            cancels_in_backward = suspect.amplifies and suspect.site.phase == "backward"
-            if gap.broken or not cancels_in_backward or (suspect.site.inside and stands_out):
-                culprits.add(suspect)
-    return culprits
+            cancels_in_backward = anomaly.amplifies and anomaly.site.phase == "backward"
+            if gap.broken or not cancels_in_backward or (anomaly.site.inside and stands_out):
+                harmful.add(anomaly)
+    return harmful
 
 
 def _last_site(tracer: Tracer, phase: Phase) -> Site:
     return tracer.last.get(phase, tracer.sites.last)
 
 
-def _unexplained_nan(tracer: Tracer, phase: Phase, gaps: dict[str, Distance]) -> Suspect:
+def _unexplained_nan(tracer: Tracer, phase: Phase, gaps: dict[str, Distance]) -> Anomaly:
     name = next(name for name, gap in gaps.items() if gap.broken)
     message = f"{name} is not finite where the reference's is, and no operator is seen to cause that"
     hint = "look for code that depends on the dtype, or that computes outside PyTorch"
-    return Suspect("nan", _last_site(tracer, phase), message, hint)
+    return Anomaly("nan", _last_site(tracer, phase), message, hint)
 
 
-def _drift(tracer: Tracer, phase: Phase, error: float) -> Suspect:
+def _drift(tracer: Tracer, phase: Phase, error: float) -> Anomaly:
     what = "outputs" if phase == "forward" else "gradients"
     message = f"the {what} are {percent(error)} from the reference, with no single cause"
     if site := tracer.first_severe.get(phase):
         message += f"; the error first passes {percent(tracer.limits.severe)} here"
     hint = "none is needed if the task's own metric holds; rounding accumulates, and flips ReLUs and maxima"
-    return Suspect("precision", site or _last_site(tracer, phase), message, hint, {"error": error})
+    return Anomaly("precision", site or _last_site(tracer, phase), message, hint, {"error": error})
 
 
 def prepare_reference(results: dict[str, Tensor]) -> None:

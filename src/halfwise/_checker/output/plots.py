@@ -18,12 +18,12 @@ _WIDTH, _LEFT, _RIGHT = 944, 72, 826
 _RANGE_TOP, _RANGE_BOTTOM, _ERROR_TOP, _ERROR_BOTTOM = 24, 194, 236, 376
 # Up to this many columns each get a label. More are labelled by block.
 _FEW = 36
-_HALF, _BRAIN = torch.finfo(torch.float16), torch.finfo(torch.bfloat16)
+_FP16, _BF16 = torch.finfo(torch.float16), torch.finfo(torch.bfloat16)
 _LIMITS = (
-    ("bfloat16 max", _BRAIN.max),
-    ("float16 max", _HALF.max),
-    ("float16 min normal", _HALF.tiny),
-    ("float16 min", _HALF.tiny * _HALF.eps),
+    ("bfloat16 max", _BF16.max),
+    ("float16 max", _FP16.max),
+    ("float16 min normal", _FP16.tiny),
+    ("float16 min", _FP16.tiny * _FP16.eps),
 )
 # Nearly every large tensor has some element near zero, which must not squash the scale.
 _FLOOR = -10
@@ -69,18 +69,18 @@ class _Scale:
 
 def plot(rows: Sequence[Row], modes: Sequence[str]) -> Markup:
     step = (_RIGHT - _LEFT) / len(rows)
-    centres = [_LEFT + step * (at + 0.5) for at in range(len(rows))]
+    xs = [_LEFT + step * (at + 0.5) for at in range(len(rows))]
     drawn = [mode for mode in modes if any(mode in row.errors for row in rows)]
-    axis, depth = _axis(rows, centres, step)
+    axis, depth = _axis(rows, xs, step)
     columns = (
         tag(
             "rect.column", tag("title", _tip(row)),
             x=x - step / 2, y=_RANGE_TOP, width=max(step, 0.1), height=_ERROR_BOTTOM - _RANGE_TOP,
         )
-        for row, x in zip(rows, centres, strict=True)
+        for row, x in zip(rows, xs, strict=True)
     )  # fmt: skip
     figure = tag(
-        "svg.plot", axis, _ranges(rows, centres, step), _errors(rows, centres, drawn), columns,
+        "svg.plot", axis, _ranges(rows, xs, step), _errors(rows, xs, drawn), columns,
         viewBox=f"0 0 {_WIDTH} {_ERROR_BOTTOM + depth}", role="img",
         aria_label="The range of values, and the relative error, in the order of the pass",
     )  # fmt: skip
@@ -105,7 +105,7 @@ def _tick(y: float, text: str) -> list[Markup]:
     return [_rule(y, _GRID), tag("text", text, x=_LEFT - 6, y=y + 4, text_anchor="end")]
 
 
-def _ranges(rows: Sequence[Row], centres: list[float], step: float) -> Iterator[Markup]:
+def _ranges(rows: Sequence[Row], xs: list[float], step: float) -> Iterator[Markup]:
     peaks = [math.log10(row.largest) for row in rows if 0 < row.largest < math.inf] or [0]
     low = max(-46, min(_FLOOR, math.floor(min(peaks)) - 1))
     scale = _Scale(low, min(42, max(6, math.ceil(max(peaks) + 0.3))), _RANGE_TOP, _RANGE_BOTTOM)
@@ -113,13 +113,13 @@ def _ranges(rows: Sequence[Row], centres: list[float], step: float) -> Iterator[
     for power in scale.ticks():
         yield from _tick(scale(10.0**power), f"1e{power}" if power else "1")
     width = max(0.6, min(22, step * 0.7))
-    for row, x in zip(rows, centres, strict=True):
+    for row, x in zip(rows, xs, strict=True):
         for peak, colour in _bars(row):
             top = scale(peak)
             height = max(4, scale(row.smallest) - top)
             yield tag("rect", x=x - width / 2, y=top, width=width, height=height, fill=colour)
     taken = -math.inf
-    for name, value in (*_LIMITS, ("bfloat16 min normal", _BRAIN.tiny)):
+    for name, value in (*_LIMITS, ("bfloat16 min normal", _BF16.tiny)):
         if scale.low <= math.log10(value) <= scale.high:
             taken = max(scale(value) + 4, taken + 12)
             yield _rule(scale(value), _RED, "4 3")
@@ -132,10 +132,10 @@ def _bars(row: Row) -> Iterator[tuple[float, str]]:
     if row.largest > in_half:
         yield row.largest, _WIDE
     if in_half:
-        yield in_half, _BAR if _HALF.tiny <= in_half <= _HALF.max else _RED
+        yield in_half, _BAR if _FP16.tiny <= in_half <= _FP16.max else _RED
 
 
-def _errors(rows: Sequence[Row], centres: list[float], modes: list[str]) -> Iterator[Markup]:
+def _errors(rows: Sequence[Row], xs: list[float], modes: list[str]) -> Iterator[Markup]:
     powers = [math.log10(each) for row in rows for each in row.errors.values() if 0 < each < math.inf] or [-3]
     low = max(-6, min(-3, math.floor(min(powers))))
     scale = _Scale(low, min(2, max(-1, math.ceil(max(powers)))), _ERROR_TOP, _ERROR_BOTTOM)
@@ -146,7 +146,7 @@ def _errors(rows: Sequence[Row], centres: list[float], modes: list[str]) -> Iter
         yield tag("text.limit", "× not finite", x=_RIGHT + 6, y=_ERROR_TOP - 4)
     for mode in reversed(modes):
         colour, dashes = _PENS.get(mode, _OTHER_PEN)
-        points = [(x, row.errors[mode]) for row, x in zip(rows, centres, strict=True) if mode in row.errors]
+        points = [(x, row.errors[mode]) for row, x in zip(rows, xs, strict=True) if mode in row.errors]
         for finite, run in itertools.groupby(points, lambda point: math.isfinite(point[1])):
             if not finite:
                 crosses = "".join(f"M{x - 3:.1f} {_ERROR_TOP - 11}l6 6m0 -6l-6 6" for x, _ in run)
@@ -161,12 +161,12 @@ def _errors(rows: Sequence[Row], centres: list[float], modes: list[str]) -> Iter
                 yield from (tag("circle", cx=x, cy=y, r=2.5, fill=colour) for x, y in places)
 
 
-def _axis(rows: Sequence[Row], centres: list[float], step: float) -> tuple[list[Markup], int]:
+def _axis(rows: Sequence[Row], xs: list[float], step: float) -> tuple[list[Markup], int]:
     """The labels, and the height that they need."""
     few = len(rows) <= _FEW
     names = [_short(row) if few else _block(row) for row in rows]
     marks, last, longest = [], -math.inf, 0
-    for at, (name, x) in enumerate(zip(names, centres, strict=True)):
+    for at, (name, x) in enumerate(zip(names, xs, strict=True)):
         if not few:
             x -= step / 2
             # A label where a block starts, if the block is more than a stray module and there is room.
@@ -180,7 +180,7 @@ def _axis(rows: Sequence[Row], centres: list[float], step: float) -> tuple[list[
         marks.append(tag("text", text, transform=turn, text_anchor="end"))
     if not marks:  # a flat list of many modules
         every = math.ceil(len(rows) / (_FEW - 6))
-        return _axis(rows[::every], centres[::every], step)
+        return _axis(rows[::every], xs[::every], step)
     return marks, 22 + 4 * longest
 
 

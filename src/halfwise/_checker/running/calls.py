@@ -18,7 +18,7 @@ _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new
 
 
 @dataclass(frozen=True)
-class Facts:
+class Traits:
     name: str
     computes: bool  # False for a view, and for fresh memory
     custom: bool
@@ -30,7 +30,7 @@ class Facts:
 
 
 @functools.cache
-def facts_of(op: OpOverload) -> Facts:
+def traits_of(op: OpOverload) -> Traits:
     name = str(op.overloadpacket)
     short = name.partition(".")[2]
     custom = op.namespace not in ("aten", "prims", "prim", "profiler")
@@ -39,7 +39,7 @@ def facts_of(op: OpOverload) -> Facts:
         short.removesuffix("_") in _PRODUCTS or short.startswith("convolution") or "attention" in short
     )
     inert = short in _UNINITIALISED or short in operators.UNDECLARED_VIEWS
-    return Facts(
+    return Traits(
         name=name,
         computes=not (inert or operators.is_view(op)),
         custom=custom,
@@ -82,7 +82,7 @@ def wider(dtype: torch.dtype) -> torch.dtype:
 class Call:
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
-        self.facts = facts_of(op)
+        self.traits = traits_of(op)
         self.values = flatten((*args, *kwargs.values()))
         self.tensors = [value for value in self.values if isinstance(value, Tensor)]
         self.reals = [tensor for tensor in self.tensors if is_real(tensor)]
@@ -90,7 +90,7 @@ class Call:
         self._before: dict[int, Tensor] = {}
 
     def _written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        given = (args[at] if at < len(args) else kwargs.get(name) for at, name in self.facts.written)
+        given = (args[at] if at < len(args) else kwargs.get(name) for at, name in self.traits.written)
         return [value for value in flatten(given) if isinstance(value, Tensor)]
 
     def keep_operands(self) -> None:
@@ -122,7 +122,7 @@ class Call:
             return torch.promote_types(value, dtype)
         return value
 
-    def again(
+    def repeat(
         self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32
     ) -> list[Any] | None:
         """The results for other values, or None if the operator refuses them. No operand is changed."""

@@ -13,11 +13,11 @@ from ..._internals.tensors import is_plain
 from ..findings import Site
 from .calls import Call, is_real, wider
 from .sites import Sites
-from .state import Loan
+from .state import WorkingCopy
 
 _UNIFORM = ("aten.rand", "aten.rand_like", "aten.uniform_")
 # The stock kernel keeps its sum in half, which is to be found.
-_NOT_BORROWED = "addbmm"
+_LEFT_TO_PYTORCH = "addbmm"
 
 
 class Observer(interception.DispatchMode):
@@ -27,7 +27,7 @@ class Observer(interception.DispatchMode):
         self.refused: tuple[Call, Site, str] | None = None  # the last call that raised, and its message
         self._generators: list[tuple[torch.Generator, Tensor]] = []
 
-    def receive(self, loans: list[Loan]) -> None:
+    def note_inputs(self, copies: list[WorkingCopy]) -> None:
         """Told of the inputs and weights, before the run."""
 
     def observe(self, call: Call, site: Site) -> Any:
@@ -38,17 +38,17 @@ class Observer(interception.DispatchMode):
     ) -> Any:
         call = Call(op, args, kwargs or {})
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
-        return self.observe(call, self.sites.of_call(call.facts.name, differentiable))
+        return self.observe(call, self.sites.of_call(call.traits.name, differentiable))
 
     def execute(self, call: Call, site: Site) -> Any:
         try:
-            if call.facts.random:
+            if call.traits.random:
                 return self._draw(call)
-            if call.facts.custom:
+            if call.traits.custom:
                 with interception.callers_autocast():
                     return call.op(*call.args, **call.kwargs)
-            borrowed = _borrowed(call) if call.facts.product else None
-            return call.op(*call.args, **call.kwargs) if borrowed is None else borrowed
+            fast = _fast_product(call) if call.traits.product else None
+            return call.op(*call.args, **call.kwargs) if fast is None else fast
         except Exception as error:
             self.refused = call, site, str(error)
             raise
@@ -68,7 +68,7 @@ class Observer(interception.DispatchMode):
         if dtype not in (*HALF_DTYPES, torch.float64) or writes_elsewhere:
             return call.op(*call.args, **call.kwargs)
         args, kwargs = call.converted(Tensor.float, torch.float32)
-        if "dtype" in operators.argument_names(call.op) and (call.reals or "int" not in call.facts.name):
+        if "dtype" in operators.argument_names(call.op) and (call.reals or "int" not in call.traits.name):
             kwargs["dtype"] = torch.float32
         drawn = call.op(*args, **kwargs)
 
@@ -76,7 +76,7 @@ class Observer(interception.DispatchMode):
             if not is_real(values):
                 return values
             rounded = values.to(dtype)
-            if call.facts.name in _UNIFORM and wider(dtype) is not dtype:  # the upper end stays excluded
+            if call.traits.name in _UNIFORM and wider(dtype) is not dtype:  # the upper end stays excluded
                 return rounded.where(rounded <= values, rounded.nextafter(rounded.new_tensor(-torch.inf)))
             return rounded
 
@@ -85,13 +85,13 @@ class Observer(interception.DispatchMode):
         return tuple(map(cast, drawn)) if isinstance(drawn, tuple) else cast(drawn)
 
 
-def _borrowed(call: Call) -> Any:
+def _fast_product(call: Call) -> Any:
     """halfwise's kernel for a half product, in this thread alone. Stock ones can be 100 times slower."""
     op = convolution.FORWARD if call.op is torch.ops.aten.convolution.default else call.op
     if hooks.active or op not in table.served():
         return None
     override, form = table.served()[op]
-    if override.name == _NOT_BORROWED or not form.function or call.args[0].dtype not in override.dtypes:
+    if override.name == _LEFT_TO_PYTORCH or not form.function or call.args[0].dtype not in override.dtypes:
         return None
     if not all(tensor.is_cpu and is_plain(tensor) for tensor in call.tensors):
         return None

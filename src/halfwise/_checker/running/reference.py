@@ -17,7 +17,7 @@ from ..measures import extent
 from .calls import Call, is_real
 from .observer import Observer
 from .sites import Sites
-from .state import Loan, State, attributes_restored, autograd_state_restored
+from .state import State, WorkingCopy, attributes_restored, autograd_state_restored
 
 CONSTANT = torch.ops.aten.lift_fresh.default  # what `torch.tensor` ends in
 REINTERPRET = torch.ops.aten.view.dtype
@@ -34,12 +34,12 @@ class Reference(Observer):
         self.may_read_bits = False  # whether some code could depend on the size of an element
 
     def observe(self, call: Call, site: Site) -> Any:
-        self.may_read_bits |= call.facts.custom or call.op is REINTERPRET or self.sites.function is not None
-        if not call.facts.computes and call.reals and "dtype" not in call.kwargs:
+        self.may_read_bits |= call.traits.custom or call.op is REINTERPRET or self.sites.function is not None
+        if not call.traits.computes and call.reals and "dtype" not in call.kwargs:
             return self.execute(call, site)
         call = self._lifted(call)
         returned = self.execute(call, site)
-        for result in call.results(returned) if call.facts.computes else ():
+        for result in call.results(returned) if call.traits.computes else ():
             if is_real(result) and result.numel():
                 least, greatest = extent(result)
                 before = self.extents.get(site, (least, greatest))
@@ -78,8 +78,8 @@ class Baseline(Reference):
         # `torch.tensor` rounds before any operator runs, so only this run can tell what the values were.
         self.constants: dict[Location, list[Tensor]] = defaultdict(list)
 
-    def receive(self, loans: list[Loan]) -> None:
-        self._known.update(tensor.untyped_storage() for _, tensor, _ in loans if is_plain(tensor))
+    def note_inputs(self, copies: list[WorkingCopy]) -> None:
+        self._known.update(tensor.untyped_storage() for _, tensor, _ in copies if is_plain(tensor))
 
     def observe(self, call: Call, site: Site) -> Any:
         if call.op is CONSTANT:
@@ -92,7 +92,7 @@ class Baseline(Reference):
         returned = super().observe(call, site)
         for result in call.results(returned):
             fresh = (
-                call.op is CONSTANT or not call.tensors or call.facts.computes or "empty" in call.facts.name
+                call.op is CONSTANT or not call.tensors or call.traits.computes or "empty" in call.traits.name
             )
             if fresh and isinstance(result, Tensor) and is_plain(result):
                 self._known.add(result.untyped_storage())
@@ -107,7 +107,7 @@ class Baseline(Reference):
 
     @contextmanager
     def discovering(self) -> Iterator[None]:
-        """What is new cannot have been lent, so this undoes the run's changes to it."""
+        """Note each unknown module that runs, and undo the run's changes to it, since it holds no copies."""
         thread, seen = threading.get_ident(), set(self._state.paths)
 
         def notice(module: nn.Module, inputs: Any) -> None:
@@ -120,7 +120,7 @@ class Baseline(Reference):
         with self._undo, nn.modules.module.register_module_forward_pre_hook(notice):
             yield
 
-    def hand_over(self) -> bool:
+    def add_discoveries(self) -> bool:
         """Add the discoveries to the state. Returns whether there were any."""
         modules = [weakref.ref(module) for module in self._modules]
         self._modules.clear()  # a module that the target made for one call ends here

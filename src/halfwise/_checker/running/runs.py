@@ -18,7 +18,7 @@ from ..._process import interruptible
 from ...precision._names import SETTINGS
 from .calls import is_discrete, is_real
 from .observer import Observer
-from .state import Loan, State, copied, optimizers_restored, random_state_restored, tensors_in, walk
+from .state import State, WorkingCopy, copied, optimizers_restored, random_state_restored, tensors_in, walk
 
 AS_IS = "as-is"
 _FULL_PRECISION = {"float32": torch.float32, "float64": torch.float64}
@@ -50,7 +50,7 @@ class Run:
     decisions: dict[str, Tensor] = field(default_factory=dict)  # the integer and boolean outputs
 
 
-class Misuse(TypeError):
+class UsageError(TypeError):
     """The caller's mistake, and not the target's."""
 
 
@@ -66,10 +66,10 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
     with ExitStack() as undo:
         undo.enter_context(_environment(mode))
         undo.callback(observer.rewind_generators)
-        loans = undo.enter_context(job.state.lent(dtype))
-        leaves = {name: tensor for name, tensor, _ in loans if tensor.requires_grad and tensor.is_leaf}
-        args, kwargs = _inputs(job, dtype, loans, leaves)
-        observer.receive(loans)
+        copies = undo.enter_context(job.state.working_copies(dtype))
+        leaves = {name: tensor for name, tensor, _ in copies if tensor.requires_grad and tensor.is_leaf}
+        args, kwargs = _inputs(job, dtype, copies, leaves)
+        observer.note_inputs(copies)
         try:
             with (
                 observer,
@@ -97,7 +97,7 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
             ends = [end for end in ends if end.requires_grad]
             if job.backward and ends and leaves:
                 outcome.gradients = _backward(job, mode, observer, ends, leaves)
-        except Misuse as error:
+        except UsageError as error:
             raise TypeError(*error.args) from None
         except Exception as error:
             outcome.exception = error
@@ -111,7 +111,7 @@ def _comparable(name: str, output: Tensor) -> Tensor:
     output = plain(output if output.layout is torch.strided else output.to_dense())
     if not is_real(output := output.resolve_neg()):
         kind = "a meta tensor" if output.is_meta else f"a {type(output).__name__}"
-        raise Misuse(f"check: {name} is {kind}, whose values cannot be compared")
+        raise UsageError(f"check: {name} is {kind}, whose values cannot be compared")
     return output
 
 
@@ -121,7 +121,9 @@ def _checked_loss(loss: Any) -> Tensor:
         got = (
             f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         )
-        raise Misuse(f"check: loss_fn must return a floating-point tensor of one element, but returned {got}")
+        raise UsageError(
+            f"check: loss_fn must return a floating-point tensor of one element, but returned {got}"
+        )
     return loss
 
 
@@ -158,12 +160,12 @@ def _without_autocast(default: torch.dtype | None) -> Iterator[None]:
 
 
 def _inputs(
-    job: Job, dtype: torch.dtype | None, loans: list[Loan], leaves: dict[str, Tensor]
+    job: Job, dtype: torch.dtype | None, copies: list[WorkingCopy], leaves: dict[str, Tensor]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    lent = {id(tensor) for _, tensor, _ in loans}
+    already_copied = {id(tensor) for _, tensor, _ in copies}
 
     def convert(path: str, given: Tensor) -> Tensor:
-        if id(given) in lent:
+        if id(given) in already_copied:
             return given
         name = path.replace("[0]", "args", 1) if path.startswith("[0]") else path.replace("[1]", "kwargs", 1)
         real = given.dtype in FORMATS
@@ -172,7 +174,7 @@ def _inputs(
         if job.backward and (given.requires_grad or (job.differentiates_all and is_real(plain(given)))):
             leaves[name] = tensor.requires_grad_()
             tensor = tensor.clone()  # a leaf could not be changed in place
-        loans.append((name, tensor, given))
+        copies.append((name, tensor, given))
         return tensor
 
     return copied((job.args, job.kwargs), convert)
@@ -188,7 +190,7 @@ def _backward(
         with observer:
             ends = [end.to(torch.promote_types(end.dtype, torch.float32)) * job.loss_scale for end in ends]
         upstream = [gradient.to(end.dtype) for gradient, end in zip(upstream, ends, strict=True)]
-    observer.receive([("an upstream gradient", gradient, gradient) for gradient in upstream])
+    observer.note_inputs([("an upstream gradient", gradient, gradient) for gradient in upstream])
     nodes = _graph(ends)
 
     def starting(node: Any) -> Callable[[Any], None]:

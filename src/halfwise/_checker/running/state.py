@@ -1,4 +1,4 @@
-"""The user's modules, tensors and random state: lent to each run in its dtype, and given back unchanged.
+"""The user's modules, tensors and random state: each run works on copies, and leaves them unchanged.
 
 A function reaches its modules through closures and globals, which no copy could redirect. So each module
 stays where it is, and for the length of a run holds copies of its tensors. A tensor that is reached directly
@@ -26,7 +26,7 @@ from ..._internals import modules
 from ..._internals.tensors import version_restored
 
 # A tensor's name, the tensor as a run sees it, and the values that the user gave it.
-Loan = tuple[str, Tensor, Tensor]
+WorkingCopy = tuple[str, Tensor, Tensor]
 _Nest = TypeVar("_Nest")
 
 
@@ -74,7 +74,7 @@ class State:
         ]
 
     @contextmanager
-    def lent(self, dtype: torch.dtype | None) -> Iterator[list[Loan]]:
+    def working_copies(self, dtype: torch.dtype | None) -> Iterator[list[WorkingCopy]]:
         """Everything holds a copy of its values, in `dtype` if there is one."""
         with ExitStack() as undo:
             for module in self._modules():
@@ -83,26 +83,26 @@ class State:
             held = {id(tensor) for *_, tensor in slots}
             # A module's own cast decides what becomes half, as in the user's program.
             in_modules = None if dtype in HALF_DTYPES else dtype
-            lent: dict[int, tuple[Tensor, Tensor]] = {}
+            pairs: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor's copy and values, by its id
             for identity, tensor in self._captured.items():
-                lent[identity] = tensor, tensor.data
-                undo.enter_context(_refilled(tensor, in_modules if identity in held else dtype))
-            loans: dict[int, Loan] = {}
+                pairs[identity] = tensor, tensor.data
+                undo.enter_context(_data_replaced(tensor, in_modules if identity in held else dtype))
+            copies: dict[int, WorkingCopy] = {}
             for _, table, key, tensor in slots:
-                if id(tensor) not in lent:
-                    lent[id(tensor)] = _copy(tensor, in_modules), tensor.detach()
+                if id(tensor) not in pairs:
+                    pairs[id(tensor)] = _copy(tensor, in_modules), tensor.detach()
                 undo.callback(table.__setitem__, key, tensor)
-                table[key] = lent[id(tensor)][0]
+                table[key] = pairs[id(tensor)][0]
             if dtype in HALF_DTYPES:
                 for root in self._roots:
                     owner = nn.Module if isinstance(root, torch.jit.ScriptModule) else type(root)
                     (owner.half if dtype is torch.float16 else owner.bfloat16)(root)
             for name, table, key, tensor in slots:
-                loans.setdefault(id(table[key]), (name, table[key], lent[id(tensor)][1]))
+                copies.setdefault(id(table[key]), (name, table[key], pairs[id(tensor)][1]))
             for position, (identity, tensor) in enumerate(self._captured.items()):
                 name = f"captured tensor {position} of shape {tuple(tensor.shape)}"
-                loans.setdefault(identity, (name, *lent[identity]))
-            yield list(loans.values())
+                copies.setdefault(identity, (name, *pairs[identity]))
+            yield list(copies.values())
 
 
 def _values(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -124,7 +124,7 @@ def _copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 @contextmanager
-def _refilled(tensor: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
+def _data_replaced(tensor: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
     values = tensor.data
     with autograd_state_restored(tensor):
         try:
@@ -152,7 +152,10 @@ def autograd_state_restored(tensor: Tensor) -> Iterator[None]:
 @contextmanager
 def attributes_restored(module: object) -> Iterator[None]:
     """Undo what a forward pass or a cast assigns or appends: counters, caches, new buffers."""
-    tables = [vars(module), *(vars(value) for value in vars(module).values() if _serves(value, module))]
+    tables = [
+        vars(module),
+        *(vars(value) for value in vars(module).values() if _holds_state_for(value, module)),
+    ]
     containers = [*tables, *(value for table in tables for value in table.values())]
     contents: list[tuple[Any, Any]] = [
         (value, copy.copy(value)) for value in containers if isinstance(value, dict | list | set | deque)
@@ -171,7 +174,7 @@ def attributes_restored(module: object) -> Iterator[None]:
                 container.update(before)
 
 
-def _serves(value: object, module: object) -> bool:
+def _holds_state_for(value: object, module: object) -> bool:
     """Whether this is an object that keeps state for the module, such as a cache or a wrapper."""
     if isinstance(value, Tensor | nn.Module | type) or not hasattr(value, "__dict__"):
         return False
@@ -186,7 +189,7 @@ def _same_items(now: Any, before: Any) -> bool:
 
 @contextmanager
 def optimizers_restored() -> Iterator[None]:
-    """Drop the state that a first step creates. That which was there before is captured, and so lent."""
+    """Drop the state that a first step creates. Earlier state is captured, so the run has a copy of it."""
     thread = threading.get_ident()
 
     def notice(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -12,7 +12,7 @@ from ..._formats import FORMATS, HALF_DTYPES
 from ..._keep_fp32 import extra_bytes, keep_fp32
 from ..._keep_fp32.handle import select
 from ..findings import Finding, Location
-from ..judging.updates import Stepper
+from ..judging.updates import UpdateCheck
 from ..report import Report, Suggestion
 from ..running.runs import AS_IS, Job, input_dtype
 from ..running.state import copied
@@ -29,9 +29,9 @@ class Adviser:
         caller: Location,
         is_ignored: Callable[[Finding], bool],
         progress: Progress | None,
-        stepper: Stepper | None,
+        updates: UpdateCheck | None,
     ) -> None:
-        self._report, self._session, self._jobs, self._stepper = report, session, jobs, stepper
+        self._report, self._session, self._jobs, self._updates = report, session, jobs, updates
         self._caller, self._is_ignored, self._progress = caller, is_ignored, progress
         self._state = jobs[0].state
 
@@ -69,7 +69,7 @@ class Adviser:
             functools.cache(functools.partial(self._recheck, model, mode)),
             self._ran_before,
         )
-        with torch.inference_mode(False), self._state.lent(None):  # only copies are ever kept
+        with torch.inference_mode(False), self._state.working_copies(None):  # only copies are ever kept
             known = [each.patterns for each in earlier if each.patterns and each.model == path]
             patterns, left = search.run(faults, known)
         if stubborn := [fault for fault in left if fault.kind == "overflow"]:
@@ -114,14 +114,14 @@ class Adviser:
         with ExitStack() as undo:
             undo.enter_context(keep_fp32(model, patterns))
             if dtype is not None:
-                undo.enter_context(self._state.lent(dtype))
+                undo.enter_context(self._state.working_copies(dtype))
                 jobs = [_with_inputs_in(dtype, job) for job in jobs]
             report = Session(
                 Report(self._report.target, self._report.thresholds),
                 [mode if dtype is None else AS_IS],
                 self._caller,
                 lambda finding: self._is_ignored(dataclasses.replace(finding, mode=mode)),
-                stepper=self._stepper,
+                updates=self._updates,
             ).check(jobs)
         if report.failure is not None:
             return [Finding("unsupported", "error", mode, "forward", "the target", "", self._caller, "", "")]

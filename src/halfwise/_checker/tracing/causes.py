@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._formats import HALF_DTYPES, name_of
-from ..findings import Site, Suspect, percent
+from ..findings import Anomaly, Site, percent
 from ..measures import Distance, Row, all_finite, distance, holds_sentinel, largest
 from ..thresholds import Limits, Thresholds
 from .step import Step, pick
@@ -54,7 +54,7 @@ class Result:
         return pick(self.step.exact, self.position, self.actual)
 
 
-def overflow(site: Site, subject: str, value: float, dtype: torch.dtype, certain: bool = True) -> Suspect:
+def overflow(site: Site, subject: str, value: float, dtype: torch.dtype, certain: bool = True) -> Anomaly:
     limit, name = torch.finfo(dtype).max, name_of(dtype)
     if abs(value) > limit:
         message = f"{subject} reaches {value:.4g}, and {name} ends at {limit:.5g}"
@@ -69,10 +69,10 @@ def overflow(site: Site, subject: str, value: float, dtype: torch.dtype, certain
     else:
         hint = "keep these values in float32 until they are small again, or use bfloat16"
     values = {"value": value, "limit": limit}
-    return Suspect("overflow", site, message, hint, values, "error" if certain else None)
+    return Anomaly("overflow", site, message, hint, values, "error" if certain else None)
 
 
-def underflow(site: Site, subject: str, value: float, dtype: torch.dtype, loss: str) -> Suspect:
+def underflow(site: Site, subject: str, value: float, dtype: torch.dtype, loss: str) -> Anomaly:
     facts = torch.finfo(dtype)
     least = facts.tiny * facts.eps
     message = (
@@ -81,28 +81,28 @@ def underflow(site: Site, subject: str, value: float, dtype: torch.dtype, loss: 
     )
     hint = f"{IN_FLOAT32}; an epsilon must be at least {facts.tiny:.2g}"
     values = {"value": value, "limit": least}
-    return Suspect("underflow", site, message, _SCALE_LOSS if site.phase == "backward" else hint, values)
+    return Anomaly("underflow", site, message, _SCALE_LOSS if site.phase == "backward" else hint, values)
 
 
 def extreme(values: Tensor) -> float:
     return values[values.abs().argmax()].item()
 
 
-def not_finite(result: Result) -> Suspect | None:
+def not_finite(result: Result) -> Anomaly | None:
     """For a result with an infinity or a NaN."""
     step, actual = result.step, result.actual
     operands = [step.call.operand(tensor) for tensor in step.call.reals]
     if not result.gap.broken and not all(map(all_finite, operands)):
         return None
-    if any(suspect.kind in ("overflow", "nan") for suspect in step.blame):
+    if any(anomaly.kind in ("overflow", "nan") for anomaly in step.blame):
         return None
     bad = ~actual.isfinite()
     exact = result.local if (exact := result.exact) is None else exact
     if exact is not None and (own := bad & exact.isfinite()).any():
         if step.blame and (result.true[own].abs() <= torch.finfo(actual.dtype).max).all():
             return None
-        if suspect := _reads_raw_data(result):
-            return suspect
+        if anomaly := _reads_raw_data(result):
+            return anomaly
         value = extreme(exact[own])
         if actual[own].isinf().any() or abs(value) > torch.finfo(actual.dtype).max:
             # Past a mask's finfo.min lies the -inf that it stands for. Later results may be scratch.
@@ -117,28 +117,28 @@ def not_finite(result: Result) -> Suspect | None:
     for tensor, history in step.histories:
         if history.zeroed_by and _zeros_meet(step, tensor, bad):
             return history.zeroed_by
-    return born_not_finite(step, actual, bad & result.true.isfinite())
+    return new_not_finite(step, actual, bad & result.true.isfinite())
 
 
 def _zeros_meet(step: Step, operand: Tensor, bad: Tensor) -> bool:
     zeroed = (step.call.operand(operand) == 0) & (step.true(operand) != 0)
-    return bool((zeroed & bad if step.call.facts.pointwise else zeroed).any())
+    return bool((zeroed & bad if step.call.traits.pointwise else zeroed).any())
 
 
-def born_not_finite(step: Step, actual: Tensor, bad: Tensor) -> Suspect:
+def new_not_finite(step: Step, actual: Tensor, bad: Tensor) -> Anomaly:
     what = "NaN" if actual[bad].isnan().any() else "infinite"
     message = f"{int(bad.sum())} of {actual.numel()} results are {what}"
-    if step.call.facts.pointwise and step.call.reals:
+    if step.call.traits.pointwise and step.call.reals:
         given, true = (
             ", ".join(f"{value_of(each).expand(bad.shape)[bad][0].item():.7g}" for each in step.call.reals)
             for value_of in (step.given, step.true)
         )
         message += f"; one has the operands ({given})" + (f" in place of ({true})" if given != true else "")
     hint = f"clamp the operand to the inside of the operator's domain, or {IN_FLOAT32}"
-    return Suspect("nan", step.site, message, hint, {"count": int(bad.sum())})
+    return Anomaly("nan", step.site, message, hint, {"count": int(bad.sum())})
 
 
-def new_zeros(result: Result) -> Suspect | None:
+def new_zeros(result: Result) -> Anomaly | None:
     """Why some values are zero and their shadows are not. It is harmless until they are divided by."""
     actual, true, step = result.actual, result.true, result.step
     if actual.count_nonzero() >= true.count_nonzero():
@@ -156,10 +156,10 @@ def new_zeros(result: Result) -> Suspect | None:
     value = largest(wanted)
     message = f"rounded operands cancel to exactly zero, where the true values are up to {value:.3g}"
     hint = "use a form without the subtraction, such as log1p, expm1 or logsigmoid, or compute it in float32"
-    return Suspect("precision", step.site, message, hint, {"value": value})
+    return Anomaly("precision", step.site, message, hint, {"value": value})
 
 
-def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
+def beyond_bound(result: Result, limits: Limits) -> Anomaly | None:
     """The operator against itself in float32, on the operands that it was given."""
     step, actual = result.step, result.actual
     local = result.local
@@ -170,13 +170,13 @@ def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
         if error < limits.severe or step.blame:
             return None
         return underflow(step.site, "the result", largest(local), actual.dtype, f"is off by {percent(error)}")
-    if any(suspect.kind != "precision" for suspect in step.blame):
+    if any(anomaly.kind != "precision" for anomaly in step.blame):
         return None
-    if suspect := _reads_raw_data(result):
-        return suspect
+    if anomaly := _reads_raw_data(result):
+        return anomaly
     # Rounding inside an operator is magnified as rounding of its operands would be.
     bound = limits.operator * max(1, result.condition(all_operands=True) / 2, _short_sum(result, limits))
-    bound *= _CUSTOM_ALLOWANCE if step.call.facts.custom else 1
+    bound *= _CUSTOM_ALLOWANCE if step.call.traits.custom else 1
     if error <= bound:
         return None
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in step.call.reals[:2])
@@ -189,7 +189,7 @@ def beyond_bound(result: Result, limits: Limits) -> Suspect | None:
     hint = "the operator keeps sums or other intermediate values in low precision; run it in float32"
     if step.rounds_operands:
         hint = "run this step without reduced products, or remove its operands' offset"
-    return Suspect("precision", step.site, message, hint, {"error": error, "bound": bound})
+    return Anomaly("precision", step.site, message, hint, {"error": error, "bound": bound})
 
 
 def _short_sum(result: Result, limits: Limits) -> float:
@@ -198,10 +198,10 @@ def _short_sum(result: Result, limits: Limits) -> float:
     return math.sqrt(terms) / 4 if terms < 2 / limits.eps else 1
 
 
-def _reads_raw_data(result: Result) -> Suspect | None:
+def _reads_raw_data(result: Result) -> Anomaly | None:
     """A kernel that takes any memory for float32 is as wrong in float64 as in half."""
     step = result.step
-    if not step.call.facts.custom or (local := result.local) is None:
+    if not step.call.traits.custom or (local := result.local) is None:
         return None
     if (exact := result.exact) is None or distance(exact, local).error < UNRELATED:
         return None
@@ -209,10 +209,10 @@ def _reads_raw_data(result: Result) -> Suspect | None:
         f"its results in {name_of(result.actual.dtype)} and in float64 are unrelated to those in float32"
     )
     hint = "it assumes float32 data; cast its inputs, as hw.amp.register_autocast(op, torch.float32) does"
-    return Suspect("unsupported", step.site, message, hint)
+    return Anomaly("unsupported", step.site, message, hint)
 
 
-def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Suspect | None:
+def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Anomaly | None:
     step, error, row = result.step, result.error, result.row
     site_is_forward = step.site.phase == "forward"
     worst = max((history for _, history in step.histories), key=lambda history: history.error, default=None)
@@ -238,14 +238,14 @@ def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Sus
         site, subject = source, f"its result is rounded, and then {step.site}"  # which is itself in float32
     hint = "compute the operands and this step in float32, without reduced products, or remove their offset"
     values = {"error": error, "amplification": factor, "operand": size}
-    suspect = Suspect("precision", site, f"{subject} {message}", hint, values, amplifies=True)
-    suspect.harmless_below = 2 * before  # as when a straight-through estimator adds back what it subtracted
+    anomaly = Anomaly("precision", site, f"{subject} {message}", hint, values, amplifies=True)
+    anomaly.harmless_below = 2 * before  # as when a straight-through estimator adds back what it subtracted
     if worst and site_is_forward:
-        worst.amplified_by = suspect
-    return suspect
+        worst.amplified_by = anomaly
+    return anomaly
 
 
-def lost_integers(step: Step) -> Suspect | None:
+def lost_integers(step: Step) -> Anomaly | None:
     """For a cast to an integer dtype. Whole numbers, such as positions, must arrive as they are."""
     operand = step.call.reals[0]
     given, true = step.given(operand), step.true(operand)
@@ -258,7 +258,7 @@ def lost_integers(step: Step) -> Suspect | None:
         f"integers, as {expected:.0f} was to {value:.0f}"
     )
     hint = "keep counts and positions in an integer dtype, or in float32"
-    return Suspect("precision", step.site, message, hint, {"value": value, "expected": expected}, "error")
+    return Anomaly("precision", step.site, message, hint, {"value": value, "expected": expected}, "error")
 
 
 class Absorptions:
@@ -268,9 +268,9 @@ class Absorptions:
         self._visits: Counter[Site] = Counter()
         self._lost: dict[Site, float] = {}
 
-    def test(self, result: Result, limits: Limits, thresholds: Thresholds) -> Suspect | None:
+    def test(self, result: Result, limits: Limits, thresholds: Thresholds) -> Anomaly | None:
         step, actual, site = result.step, result.actual, result.step.site
-        if step.blame or not step.call.facts.pointwise or actual.dtype not in HALF_DTYPES:
+        if step.blame or not step.call.traits.pointwise or actual.dtype not in HALF_DTYPES:
             return None
         self._visits[site] += 1
         if self._visits[site] < thresholds.absorptions:
@@ -295,4 +295,4 @@ class Absorptions:
             f"which stalls at {value:.4g} when it should be {true:.4g}"
         )
         hint = "keep the running value in float32, or use one reduction such as sum or cumsum"
-        return Suspect("precision", site, message, hint, {"value": value, "expected": true, "count": count})
+        return Anomaly("precision", site, message, hint, {"value": value, "expected": true, "count": count})

@@ -5,20 +5,20 @@ from torch import Tensor
 
 from ..._formats import HALF_DTYPES, name_of
 from ..._internals import operators
-from ..findings import Location, Site, Suspect
+from ..findings import Anomaly, Location, Site
 from ..measures import all_finite
 from ..running.calls import Call
 from ..running.sites import Sites
 from .step import Step, pick
 
 
-class AutocastWatch:
+class AutocastMonitor:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._in_half: tuple[int, int] | None = None  # the last call from Python that touched half values
         self._pinned: set[tuple[str, Location]] = set()  # the forward calls that used the other half dtype
 
-    def test(self, call: Call, site: Site, sites: Sites, results: list[Tensor]) -> Suspect | None:
+    def test(self, call: Call, site: Site, sites: Sites, results: list[Tensor]) -> Anomaly | None:
         if any(operand.dtype in HALF_DTYPES for operand in call.reals) or self._dtype in (
             x.dtype for x in results
         ):
@@ -31,13 +31,13 @@ class AutocastWatch:
             if site.phase == "forward":
                 message = f"it makes {name_of(other)} values under {wanted} autocast"
                 hint = "unless that is meant, take the dtype from torch.get_autocast_dtype or from the input"
-                return Suspect("autocast", site, message, hint, severity="note")
+                return Anomaly("autocast", site, message, hint, severity="note")
             if site.inside and (site.module, site.location) not in self._pinned:
                 message = f"backward runs in {name_of(other)} after a forward in {wanted}"
                 hint = "decorate the function with hw.amp.autocast_function, and name no dtype in backward"
-                return Suspect("autocast", site, message, hint, severity="error")
+                return Anomaly("autocast", site, message, hint, severity="error")
         matrices = [operand for operand in call.reals if operand.dim() > 1]
-        heavy = (call.facts.product or call.facts.custom) and len(matrices) > 1
+        heavy = (call.traits.product or call.traits.custom) and len(matrices) > 1
         # A function that takes half operands and widens them itself has followed autocast.
         heavy &= sites.instruction != self._in_half
         if (
@@ -47,43 +47,43 @@ class AutocastWatch:
         ):
             message = f"it stays in float32 under {wanted} autocast"
             hint = "unless that is meant, cast its inputs with hw.amp.autocast_function or register_autocast"
-            return Suspect("autocast", site, message, hint, severity="note")
+            return Anomaly("autocast", site, message, hint, severity="note")
         return None
 
 
-class Infinities:
+class OverflowMonitor:
     """Makes an overflow a note if its infinities vanish and change nothing, as in a saturated tanh."""
 
     def __init__(self) -> None:
-        self.unfelt: set[Suspect] = set()
+        self.harmless: set[Anomaly] = set()
 
-    def born(self, suspect: Suspect, step: Step) -> None:
-        limit = suspect.values["limit"]
+    def add(self, anomaly: Anomaly, step: Step) -> None:
+        limit = anomaly.values["limit"]
         # A constant that does not fit, such as a mask's -1e9, overflows whatever the inputs are.
         constant = any(isinstance(each, int | float) and abs(each) > limit for each in step.call.values)
         # So does such a mask, or a weight, that is kept in float32 and cast later.
         exact = step.call.op is operators.CAST and not step.histories
         if not (constant or exact):
-            self.unfelt.add(suspect)
+            self.harmless.add(anomaly)
 
     def follow(self, step: Step, results: dict[int, Tensor], comparable: bool) -> None:
-        suspects = self.unfelt & step.blame
-        if not suspects or all(all_finite(step.call.operand(each)) for each in step.call.reals):
+        anomalies = self.harmless & step.blame
+        if not anomalies or all(all_finite(step.call.operand(each)) for each in step.call.reals):
             return
         # What is infinite in float32 too has no true value to compare with.
         comparable &= all(
-            all_finite(step.true(each)) for each, history in step.histories if history.blame & suspects
+            all_finite(step.true(each)) for each, history in step.histories if history.blame & anomalies
         )
-        if not comparable or _is_felt(step, results):
-            self.unfelt -= suspects
-            for suspect in suspects:
-                suspect.severity = "error"
+        if not comparable or _changes_a_result(step, results):
+            self.harmless -= anomalies
+            for anomaly in anomalies:
+                anomaly.severity = "error"
         elif results and all(map(all_finite, results.values())):
-            for suspect in suspects:
-                suspect.severity = "note"
+            for anomaly in anomalies:
+                anomaly.severity = "note"
 
 
-def _is_felt(step: Step, results: dict[int, Tensor]) -> bool:
+def _changes_a_result(step: Step, results: dict[int, Tensor]) -> bool:
     """Whether a finite result would be another, were the true values put in place of the infinities.
 
     The test is made element by element, since a small value that became zero may be scaled up later.
@@ -93,7 +93,7 @@ def _is_felt(step: Step, results: dict[int, Tensor]) -> bool:
         given = step.given(tensor)
         return torch.empty_like(given).copy_(given.where(given.isfinite(), step.true(tensor)))
 
-    mended = step.again(mend)
+    mended = step.repeat(mend)
     for position, actual in results.items():
         ours, theirs = pick(step.local, position, actual), pick(mended, position, actual)
         if ours is None or theirs is None:

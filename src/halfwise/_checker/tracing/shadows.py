@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..findings import Site, Suspect
+from ..findings import Anomaly, Site
 from ..running.calls import wider
 
 
@@ -19,11 +19,11 @@ class History:
     """How a tensor came to differ from its shadow."""
 
     error: float = 0.0
-    blame: frozenset[Suspect] = frozenset()  # the suspects that account for the error
+    blame: frozenset[Anomaly] = frozenset()  # the anomalies that account for the error
     rounded_at: Site | None = None  # the last operator that rounded these values
-    zeroed_by: Suspect | None = None  # why some are zero where the shadow's are not
-    amplified_by: Suspect | None = None  # the first operator that magnified this error
-    unjudged: str = ""  # the name of an input or weight whose cast has yet to be looked at
+    zeroed_by: Anomaly | None = None  # why some are zero where the shadow's are not
+    amplified_by: Anomaly | None = None  # the first operator that magnified this error
+    untested_cast: str = ""  # the name of an input or weight whose cast has yet to be looked at
 
 
 @dataclass

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..._formats import HALF_DTYPES
 from ..._internals import flags
-from ..findings import Site, Suspect
+from ..findings import Anomaly, Site
 from ..measures import Row, share_unlike, trimmed_change
 from ..running.calls import Call, is_discrete, is_real, wider
 from .shadows import History, Shadows
 
-# Far above float32's rounding, and too small to carry more than a few values over a step.
-_NUDGE = 2.0**-14
+# The relative change by which conditioning is measured. It is far above float32's rounding, and too small
+# to carry more than a few values over a step.
+_DELTA = 2.0**-14
 # Unlike the seed of the upstream gradients, or any that a user picks: noise that matches an operand adds up.
 _SEED = 0x6E75_6467
 # A half sum of fewer terms than this stays within an operator's bound.
@@ -27,11 +28,11 @@ class Step:
     def __init__(self, call: Call, site: Site, shadows: Shadows, rounds_products: bool) -> None:
         self.call, self.site, self._shadows = call, site, shadows
         # Whether the flags may make this operator round its float32 operands.
-        self.rounds_operands = rounds_products and not call.facts.pointwise
+        self.rounds_operands = rounds_products and not call.traits.pointwise
         self.histories: list[tuple[Tensor, History]] = [
             (tensor, history) for tensor in call.reals if (history := shadows.history(tensor))
         ]
-        self.blame: frozenset[Suspect] = frozenset().union(*(history.blame for _, history in self.histories))
+        self.blame: frozenset[Anomaly] = frozenset().union(*(history.blame for _, history in self.histories))
 
     def given(self, tensor: Tensor) -> Tensor:
         return self.call.operand(tensor).to(wider(tensor.dtype))
@@ -40,33 +41,33 @@ class Step:
         values = self._shadows.values(tensor)
         return self.given(tensor) if values is None else values
 
-    def again(
+    def repeat(
         self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32
     ) -> list[Any] | None:
         if not self.rounds_operands:
-            return self.call.again(value_of, dtype)
+            return self.call.repeat(value_of, dtype)
         with flags.requested("ieee"):
-            return self.call.again(value_of, dtype)
+            return self.call.repeat(value_of, dtype)
 
     @functools.cached_property
     def shadow(self) -> list[Any] | None:
         """The results for the true operands."""
-        return self.again(self.true)
+        return self.repeat(self.true)
 
     @functools.cached_property
     def local(self) -> list[Any] | None:
         """The results in float32 for the actual operands."""
-        return self.again(self.given) if self.histories else self.shadow
+        return self.repeat(self.given) if self.histories else self.shadow
 
     @functools.cached_property
     def exact(self) -> list[Any] | None:
         """The results in float64 for the actual operands."""
-        return self.again(lambda tensor: self.call.operand(tensor).double(), torch.float64)
+        return self.repeat(lambda tensor: self.call.operand(tensor).double(), torch.float64)
 
-    def with_only(self, blame: frozenset[Suspect]) -> list[Any] | None:
+    def with_only(self, blame: frozenset[Anomaly]) -> list[Any] | None:
         """The results if no operands were wrong but those that have this blame."""
         wrong = {id(tensor) for tensor, history in self.histories if history.blame == blame}
-        return self.again(lambda tensor: self.given(tensor) if id(tensor) in wrong else self.true(tensor))
+        return self.repeat(lambda tensor: self.given(tensor) if id(tensor) in wrong else self.true(tensor))
 
     def would_differ(self, results: list[Any]) -> bool:
         """Whether an integer or boolean result would be another for the true operands.
@@ -82,7 +83,7 @@ class Step:
         """By what factor a result magnifies random relative changes in all operands, or the inexact ones."""
         generator = torch.Generator().manual_seed(_SEED)
 
-        def nudged(by: float, tensor: Tensor) -> Tensor:
+        def perturbed(by: float, tensor: Tensor) -> Tensor:
             values = self.true(tensor)
             change = torch.randn(values.shape, generator=generator, dtype=torch.float32, device="cpu").to(
                 values
@@ -93,20 +94,20 @@ class Step:
 
         def response(by: float) -> float:
             # The cache changes an operand that is given twice alike.
-            changed = pick(self.again(functools.cache(functools.partial(nudged, by))), position, true)
-            return _NUDGE if changed is None else (row.change_of if row else trimmed_change)(changed, true)
+            changed = pick(self.repeat(functools.cache(functools.partial(perturbed, by))), position, true)
+            return _DELTA if changed is None else (row.change_of if row else trimmed_change)(changed, true)
 
         def trial() -> float:
             if row is None:
-                return response(_NUDGE)
+                return response(_DELTA)
             # A row has too few elements to trim, but a step function flips on one side only.
-            state, upwards = generator.get_state(), response(_NUDGE)
+            state, upwards = generator.get_state(), response(_DELTA)
             generator.set_state(state)
-            return min(upwards, response(-_NUDGE))
+            return min(upwards, response(-_DELTA))
 
         # Where few elements decide, one trial's changes may cancel by chance.
         trials = 4 if row or true.numel() < 4096 else 1
-        return math.hypot(*(trial() for _ in range(trials))) / math.sqrt(trials) / _NUDGE
+        return math.hypot(*(trial() for _ in range(trials))) / math.sqrt(trials) / _DELTA
 
 
 def pick(results: list[Any] | None, position: int, like: Tensor) -> Tensor | None:
@@ -122,7 +123,7 @@ def redo_in_one_thread(step: Step, results: dict[int, Tensor]) -> None:
     smaller machine, or a larger batch, will meet.
     """
     call, threads = step.call, torch.get_num_threads()
-    if threads == 1 or call.written or call.facts.custom or call.facts.product:
+    if threads == 1 or call.written or call.traits.custom or call.traits.product:
         return
     terms = max((tensor.numel() for tensor in call.reals), default=0)
     sums = {at: each for at, each in results.items() if each.numel() * _TERMS <= terms}

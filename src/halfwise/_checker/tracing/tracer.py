@@ -12,17 +12,17 @@ from torch import Tensor
 from ..._formats import HALF_DTYPES, name_of
 from ..._internals import dispatch, operators
 from ...precision._names import Settings
-from ..findings import Location, Phase, Site, Suspect, percent
+from ..findings import Anomaly, Location, Phase, Site, percent
 from ..measures import all_finite, damaged_row, distance, holds_sentinel, largest
 from ..running.calls import Call, is_real, wider
 from ..running.observer import Observer
 from ..running.reference import CONSTANT, REINTERPRET
 from ..running.sites import Sites
-from ..running.state import Loan
+from ..running.state import WorkingCopy
 from ..thresholds import Thresholds
 from . import causes
 from .causes import Result
-from .monitors import AutocastWatch, Infinities
+from .monitors import AutocastMonitor, OverflowMonitor
 from .shadows import History, Shadows
 from .step import Step, pick, redo_in_one_thread
 
@@ -39,45 +39,45 @@ class Tracer(Observer):
         super().__init__(sites)
         self.shadows = Shadows()
         self.thresholds, self.limits = thresholds, thresholds.limits(eps)
-        self.suspects: dict[Suspect, None] = {}  # in order
-        self.escaped: set[Suspect] = set()  # those that reached a Python number or an integer
-        self.misleading: set[Suspect] = set()  # those that changed an index or a comparison
+        self.anomalies: dict[Anomaly, None] = {}  # in order
+        self.escaped: set[Anomaly] = set()  # those that reached a Python number or an integer
+        self.misleading: set[Anomaly] = set()  # those that changed an index or a comparison
         self.errors: dict[tuple[str, Phase], float] = {}  # of each module's last result
         self.site_errors: dict[Site, float] = {}  # and of each site's
         self.in_half: dict[Site, bool] = {}  # whether a site had a half result
         self.first_severe: dict[Phase, Site] = {}
         self.last: dict[Phase, Site] = {}
         self.first_opaque: Site | None = None  # a custom function or operator that was given half values
-        self.first_nan: Suspect | None = None  # even one that float32 shares
-        self.reinterpreted: Suspect | None = None
+        self.first_nan: Anomaly | None = None  # even one that float32 shares
+        self.reinterpreted: Anomaly | None = None
         self._settings = settings
         self._rounds_products = settings.products is not None
-        self._autocast = AutocastWatch(settings.autocast_dtype) if settings.autocast_dtype else None
+        self._autocast = AutocastMonitor(settings.autocast_dtype) if settings.autocast_dtype else None
         self._absorptions = causes.Absorptions()
-        self._infinities = Infinities()
+        self._overflows = OverflowMonitor()
         self._constants = constants
         self._constants_made: Counter[Location] = Counter()
 
-    def receive(self, loans: list[Loan]) -> None:
-        for name, tensor, given in loans:
+    def note_inputs(self, copies: list[WorkingCopy]) -> None:
+        for name, tensor, given in copies:
             if is_real(tensor) and tensor.dtype in HALF_DTYPES and given.dtype is not tensor.dtype:
                 self._add_cast(name, tensor.detach(), given.detach())
 
     def _add_cast(self, name: str, tensor: Tensor, given: Tensor) -> None:
         if tensor.numel() and tensor.shape == given.shape:
-            self.shadows.write(tensor, given.to(torch.float32, copy=True), History(unjudged=name))
+            self.shadows.write(tensor, given.to(torch.float32, copy=True), History(untested_cast=name))
 
     def observe(self, call: Call, site: Site) -> Any:
-        facts = call.facts
-        if not facts.computes:
+        traits = call.traits
+        if not traits.computes:
             self._look_at_view(call, site)
             return self.execute(call, site)
         call.keep_operands()
         for tensor in call.reals:
-            self._judge_cast(tensor, site)
-        random_state = torch.get_rng_state() if facts.custom else None
+            self._test_cast(tensor, site)
+        random_state = torch.get_rng_state() if traits.custom else None
         returned = self.execute(call, site)
-        drew = facts.random or (
+        drew = traits.random or (
             random_state is not None and not torch.equal(random_state, torch.get_rng_state())
         )
         step = Step(call, site, self.shadows, self._rounds_products)
@@ -87,22 +87,22 @@ class Tracer(Observer):
         if not results and call.op in (operators.ITEM, operators.CAST):
             self.escaped |= step.blame
             if step.histories and _is_integer(call.kwargs.get("dtype")):
-                self._accuse(causes.lost_integers(step))
-        repeat = facts.repeatable and not drew
+                self._record(causes.lost_integers(step))
+        repeat = traits.repeatable and not drew
         misled = repeat and bool(step.blame) and step.would_differ(call.results(returned))
         if repeat and site.phase == "backward":
             redo_in_one_thread(step, results)
         elif misled:
             self.misleading |= step.blame
-        self._infinities.follow(step, results, repeat and not misled)
+        self._overflows.follow(step, results, repeat and not misled)
         if results:
             halves = any(each.dtype in HALF_DTYPES for each in results.values())
             self.in_half[site] = halves or self.in_half.get(site, False)
         if site.phase == "forward" and any(each.dtype in HALF_DTYPES for each in call.reals):
-            self.first_opaque = self.first_opaque or self.sites.function or (site if facts.custom else None)
+            self.first_opaque = self.first_opaque or self.sites.function or (site if traits.custom else None)
         self.last[site.phase] = site
         if self._autocast and results:
-            self._accuse(self._autocast.test(call, site, self.sites, list(results.values())))
+            self._record(self._autocast.test(call, site, self.sites, list(results.values())))
         self._follow(step, results, repeat)
         return returned
 
@@ -123,7 +123,7 @@ class Tracer(Observer):
                 if true is None
                 else self._judge(Result(step, position, actual, true, distance(actual, true)))
             )
-            if true is None and step.blame and not step.call.facts.random:
+            if true is None and step.blame and not step.call.traits.random:
                 true, history = actual.to(wider(actual.dtype), copy=True), History(blame=step.blame)
             judged.append((actual, true, history))
         # Only now, since the tests read the shadows of operands that were overwritten.
@@ -137,40 +137,40 @@ class Tracer(Observer):
         step, gap, limits = result.step, result.gap, self.limits
         site, error = step.site, gap.error
         if error == 0 and gap.finite:
-            self._chart(result, frozenset())
+            self._record_error(result, frozenset())
             return None
-        suspect = None
+        anomaly = None
         if not gap.finite:
-            suspect = causes.not_finite(result)
-            if suspect and (suspect.kind, suspect.severity) == ("overflow", "error"):
-                self._infinities.born(suspect, step)
+            anomaly = causes.not_finite(result)
+            if anomaly and (anomaly.kind, anomaly.severity) == ("overflow", "error"):
+                self._overflows.add(anomaly, step)
             if self.first_nan is None and (nans := result.actual.isnan()).any():
-                self.first_nan = causes.born_not_finite(step, result.actual, nans)
-        if suspect is None and not gap.broken and error > min(limits.operator, limits.visible):
-            suspect = (
+                self.first_nan = causes.new_not_finite(step, result.actual, nans)
+        if anomaly is None and not gap.broken and error > min(limits.operator, limits.visible):
+            anomaly = (
                 causes.beyond_bound(result, limits)
                 or causes.amplification(result, limits, self.thresholds)
                 or self._absorptions.test(result, limits, self.thresholds)
             )
         row = None
-        if step.blame or (suspect is None and site.phase == "forward"):
+        if step.blame or (anomaly is None and site.phase == "forward"):
             row = damaged_row(result.actual, result.true, gap, limits.severe)
         in_row = dataclasses.replace(result, row=row) if row else None
-        if in_row and suspect is None and not step.blame:
-            suspect = causes.beyond_bound(in_row, limits) or causes.amplification(
+        if in_row and anomaly is None and not step.blame:
+            anomaly = causes.beyond_bound(in_row, limits) or causes.amplification(
                 in_row, limits, self.thresholds
             )
-        if suspect and suspect.site is site and suspect.kind != "unsupported" and step.call.facts.custom:
-            self._look_inside(step.call, suspect)
-        self._accuse(suspect)
+        if anomaly and anomaly.site is site and anomaly.kind != "unsupported" and step.call.traits.custom:
+            self._look_inside(step.call, anomaly)
+        self._record(anomaly)
         blame = self._inherited(result).union(self._inherited(in_row) if in_row else ())
         if gap.finite:
-            blame -= self._infinities.unfelt
-        blame = blame.union(filter(None, [suspect]))
-        self._chart(result, blame)
+            blame -= self._overflows.harmless
+        blame = blame.union(filter(None, [anomaly]))
+        self._record_error(result, blame)
         return History(error, blame, self._rounded_at(result), causes.new_zeros(result))
 
-    def _chart(self, result: Result, blame: frozenset[Suspect]) -> None:
+    def _record_error(self, result: Result, blame: frozenset[Anomaly]) -> None:
         """Record the growth of error, but not that of a gradient which cancels to nothing."""
         site, error = result.step.site, result.gap.error
         cancelled = error > 1 and any(each.amplifies and each.site.phase == "backward" for each in blame)
@@ -179,28 +179,28 @@ class Tracer(Observer):
             if error >= self.limits.severe:
                 self.first_severe.setdefault(site.phase, site)
 
-    def _look_inside(self, call: Call, suspect: Suspect) -> None:
+    def _look_inside(self, call: Call, anomaly: Anomaly) -> None:
         """A faulty custom operator may be made of PyTorch's, and then the first of those to fail says why."""
         if call.written or not all(tensor.is_cpu for tensor in call.tensors):
             return
-        inner = Tracer(Sites({}, suspect.site.location), self._settings, self.limits.eps, self.thresholds, {})
+        inner = Tracer(Sites({}, anomaly.site.location), self._settings, self.limits.eps, self.thresholds, {})
         with contextlib.suppress(Exception), inner:
             dispatch.cpu_kernel(call.op)(*call.args, **call.kwargs)
-        faults = (each for each in inner.suspects if each.kind != "autocast" and each.severity != "note")
+        faults = (each for each in inner.anomalies if each.kind != "autocast" and each.severity != "note")
         if cause := next(faults, None):
-            suspect.kind, suspect.hint, suspect.values = cause.kind, cause.hint, cause.values
-            suspect.message = f"inside it, in {cause.site}, {cause.message}"
-            suspect.severity = cause.severity
+            anomaly.kind, anomaly.hint, anomaly.values = cause.kind, cause.hint, cause.values
+            anomaly.message = f"inside it, in {cause.site}, {cause.message}"
+            anomaly.severity = cause.severity
 
     def _rounded_at(self, result: Result) -> Site | None:
         step = result.step
         if result.actual.dtype in HALF_DTYPES or not step.histories:
             return step.site
-        if step.rounds_operands and step.call.facts.product:
+        if step.rounds_operands and step.call.traits.product:
             return step.site
         return max((history for _, history in step.histories), key=lambda history: history.error).rounded_at
 
-    def _inherited(self, result: Result) -> frozenset[Suspect]:
+    def _inherited(self, result: Result) -> frozenset[Anomaly]:
         """The blame of those operands whose errors would show in the result by themselves."""
         step, error = result.step, result.error
         if not step.blame:
@@ -222,13 +222,13 @@ class Tracer(Observer):
         # An infinity that was no fault in itself has now gone, as a mask's does in a softmax.
         return frozenset(each for each in kept if each.kind != "overflow" or each.severity)
 
-    def _inherited_with_infinities(self, result: Result) -> frozenset[Suspect]:
+    def _inherited_with_infinities(self, result: Result) -> frozenset[Anomaly]:
         """An operand that is not finite spoils the result, which says nothing against the other operands."""
         step = result.step
         spoilt = (
             history.blame for each, history in step.histories if not all_finite(step.call.operand(each))
         )
-        if not (kept := frozenset[Suspect]().union(*spoilt)):
+        if not (kept := frozenset[Anomaly]().union(*spoilt)):
             return step.blame
         for blame in {history.blame for _, history in step.histories if not history.blame <= kept}:
             alone = pick(step.with_only(blame), result.position, result.true)
@@ -236,9 +236,9 @@ class Tracer(Observer):
                 kept |= blame
         return kept
 
-    def _accuse(self, suspect: Suspect | None) -> None:
-        if suspect:
-            self.suspects[suspect] = None
+    def _record(self, anomaly: Anomaly | None) -> None:
+        if anomaly:
+            self.anomalies[anomaly] = None
 
     def _look_at_view(self, call: Call, site: Site) -> None:
         if not call.reals or (tensor := call.reals[0]).dtype not in HALF_DTYPES:
@@ -248,32 +248,32 @@ class Tracer(Observer):
             self._constants_made[site.location] += 1
             if position < len(earlier) and torch.equal(earlier[position].to(tensor.dtype), tensor):
                 self._add_cast("the constant", tensor, earlier[position])
-                self._judge_cast(tensor, site._replace(op="torch.tensor"))
+                self._test_cast(tensor, site._replace(op="torch.tensor"))
         elif call.op is REINTERPRET and call.args[1].itemsize == 4 and self.reinterpreted is None:
             message = (
                 f"it reads {name_of(tensor.dtype)} data as {name_of(call.args[1])}, which is twice as wide"
             )
             hint = "this code assumes float32 data; call .float() first"
-            self.reinterpreted = Suspect("unsupported", site, message, hint)
+            self.reinterpreted = Anomaly("unsupported", site, message, hint)
 
-    def _judge_cast(self, tensor: Tensor, site: Site) -> None:
+    def _test_cast(self, tensor: Tensor, site: Site) -> None:
         """An input or weight is cast before the run, so what that cost it is put down to its first use."""
         history = self.shadows.history(tensor)
-        if history is None or not history.unjudged:
+        if history is None or not history.untested_cast:
             return
-        name, history.unjudged = history.unjudged, ""
+        name, history.untested_cast = history.untested_cast, ""
         whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
         true = self.shadows.values(whole)
         assert true is not None
         gap = distance(whole, true)
-        history.error, history.rounded_at, suspect = gap.error, site, None
+        history.error, history.rounded_at, anomaly = gap.error, site, None
         if gap.broken:
             lost = true[whole.isinf() & true.isfinite()]
-            suspect = causes.overflow(
+            anomaly = causes.overflow(
                 site, name, causes.extreme(lost), tensor.dtype, not holds_sentinel(lost)
             )
         elif gap.error >= self.limits.severe:
-            suspect = causes.underflow(
+            anomaly = causes.underflow(
                 site, name, largest(true), tensor.dtype, f"is off by {percent(gap.error)}"
             )
         elif whole.count_nonzero() < true.count_nonzero():
@@ -281,9 +281,9 @@ class Tracer(Observer):
             history.zeroed_by = causes.underflow(
                 site, name, value, tensor.dtype, "has values flushed to zero"
             )
-        if suspect:
-            self._accuse(suspect)
-            history.blame = frozenset({suspect})
+        if anomaly:
+            self._record(anomaly)
+            history.blame = frozenset({anomaly})
 
 
 def _is_integer(dtype: torch.dtype | None) -> bool:
