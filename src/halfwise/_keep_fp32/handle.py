@@ -22,7 +22,7 @@ class Kept:
         matched = select(model, patterns)
         self.names = tuple(matched)
         inside = {id(module) for module in within(matched.values())}
-        tensors = tensors_of(within(matched.values()))
+        tensors = _tensors_within(matched.values())
         plan = []
         for name, module in model.named_modules():
             # A tied tensor is held in each module that has it.
@@ -73,7 +73,7 @@ class Kept:
 
 
 def _converted(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The values and the gradient."""
+    """The tensor's values and its gradient, in `dtype`."""
     grad = tensor.grad if isinstance(tensor, nn.Parameter) else None
     check_memory(tensor, grad)
     with torch.inference_mode(False):  # or the model could not be trained afterwards
@@ -81,7 +81,7 @@ def _converted(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | Non
 
 
 def _put(places: list[tuple[nn.Module, str]], converted: dict[int, tuple[Tensor, Tensor | None]]) -> None:
-    """A parameter stays the same object, for its ties and for an optimizer that has it."""
+    """Install converted tensors. A parameter stays the same object, for its ties and its optimizer."""
     for module, name, tensor in [(module, name, own_tensors(module).get(name)) for module, name in places]:
         if id(tensor) in converted:
             values, grad = converted[id(tensor)]
@@ -128,7 +128,7 @@ def _advice(pattern: str, names: list[str]) -> str:
         return "The model has no submodules; '*' names the model itself."
 
     def likeness(name: str) -> float:
-        """To the name or its end, since a pattern often lacks the beginning or has a `*` for it."""
+        """How like the name or its end the pattern is. It often lacks the beginning, or has `*` for it."""
         ends = (name.split(".", start)[-1] for start in range(name.count(".") + 1))
         return max(difflib.SequenceMatcher(None, pattern.strip("*."), end).ratio() for end in ends)
 
@@ -141,9 +141,9 @@ def within(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return list({id(inner): inner for module in modules for inner in module.modules()}.values())
 
 
-def tensors_of(modules: Iterable[nn.Module]) -> dict[int, torch.Tensor]:
-    """The modules' own parameters and buffers, by identity."""
-    tensors = (tensor for module in modules for tensor in own_tensors(module).values())
+def _tensors_within(modules: Iterable[nn.Module]) -> dict[int, torch.Tensor]:
+    """The parameters and buffers of these modules and of all inside them, by identity."""
+    tensors = (tensor for module in within(modules) for tensor in own_tensors(module).values())
     return {id(tensor): tensor for tensor in tensors if tensor is not None}
 
 
@@ -152,6 +152,6 @@ def extra_bytes(model: nn.Module, patterns: Patterns, *, once_cast: bool = False
 
     With `once_cast`, the figure is for the model after `.half()` or `.bfloat16()`.
     """
-    tensors = tensors_of(within(select(model, patterns).values())).values()
+    tensors = _tensors_within(select(model, patterns).values()).values()
     widened = (*HALF_DTYPES, torch.float32, torch.float64) if once_cast else HALF_DTYPES
     return sum(2 * tensor.numel() for tensor in tensors if tensor.dtype in widened)

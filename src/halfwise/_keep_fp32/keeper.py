@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from .._containers import tensors_in
 from .._formats import HALF_DTYPES
 from .._internals.modules import CONVERT, own_tensors
-from .arguments import ArgumentCasts
-from .mixed import MixedDtypes, is_autocast
+from .casts import ArgumentCasts, MixedDtypes, is_autocast
 
 _ATTRIBUTE = "_halfwise_keeper"
 
@@ -55,12 +54,12 @@ class Keeper:
 
     @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature`, by which Transformers chooses the arguments to pass."""
+        """The original `forward`. Transformers chooses the arguments to pass by its signature."""
         return self._replaced["forward"] or type(self.module).forward.__get__(self.module)
 
     @property
     def __code__(self) -> Any:
-        """For `torch.export`."""
+        """The original `forward`'s code, which `torch.export` reads."""
         return self.__wrapped__.__code__
 
     @property
@@ -142,7 +141,7 @@ class Keeper:
 
 
 def _after_load(module: nn.Module, incompatible_keys: object) -> None:
-    """With `assign=True` the module now has the checkpoint's own tensors, which must not be changed."""
+    """Replace held tensors that were loaded in half. With `assign=True` they are the checkpoint's own."""
     keeper: Keeper = vars(module)[_ATTRIBUTE]
     for name, tensor in keeper.held_tensors().items():
         if tensor.dtype in HALF_DTYPES:
