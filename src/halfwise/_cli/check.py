@@ -57,16 +57,17 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (FILE.py:FACTORY | MODULE:FACTORY | --hf MODEL) [option ...]"
     parser.epilog = "The exit status is 0 if the target is clean, 1 if it has errors, and 2 for a wrong call."
     add = parser.add_argument
+    turns_off: dict[str, Any] = {"action": "store_false", "default": None}  # None leaves it to the factory
     add(
         "factory", nargs="?", help="a function that returns (target, args), or a dict of hw.check's arguments"
     )
     add("--modes", action="append", metavar="MODE,...", help="by default, all but ieee and as-is")
-    add("--no-backward", action="store_true", help="check forward alone")
+    add("--no-backward", dest="backward", **turns_off, help="check forward alone")
     add("--ignore", action="append", metavar="RULE", help="a kind, a pattern, or kind=overflow,mode=float16")
     add("--loss-scale", type=float, metavar="SCALE", help="multiply the loss, as a GradScaler does")
     add("--optimizer", metavar="NAME", help="take a step with this class of torch.optim, such as AdamW")
     add("--lr", type=float, help="its learning rate")
-    add("--no-suggest", action="store_true", help="do not search for modules to keep in float32")
+    add("--no-suggest", dest="suggest", **turns_off, help="do not search for modules to keep in float32")
     add("--json", metavar="FILE", help="write the report as JSON; - is the standard output")
     add("--html", metavar="FILE", help="write the report as one page; - is the standard output")
     add("-q", "--quiet", action="store_true", help="show no progress")
@@ -88,27 +89,21 @@ def _validate(options: argparse.Namespace) -> None:
         )
     if options.lr is not None and options.optimizer is None:
         raise UsageError("--lr needs --optimizer, such as --optimizer AdamW")
-    if options.optimizer is not None and options.no_backward:
+    if options.optimizer is not None and options.backward is False:
         raise UsageError("--optimizer needs gradients; leave out --no-backward")
 
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `check` that the command line gives."""
-    given: dict[str, Any] = {}
+    given = {name: getattr(options, name) for name in ("backward", "suggest", "loss_scale")}
     with _arguments_refused():
         if options.modes:
             given["modes"] = mode_names([name.strip() for each in options.modes for name in each.split(",")])
         if options.ignore:
             matcher(given.setdefault("ignore", [_rule(each) for each in options.ignore]))
-    if options.no_backward:
-        given["backward"] = False
-    if options.no_suggest:
-        given["suggest"] = False
-    if options.loss_scale is not None:
-        given["loss_scale"] = options.loss_scale
     if options.optimizer is not None:
         given["optimizer"] = _optimizer(options.optimizer, options.lr)
-    return given
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _rule(text: str) -> str | dict[str, str]:
@@ -135,7 +130,7 @@ def _optimizer(name: str, rate: float | None) -> Any:
 
 @contextlib.contextmanager
 def _arguments_refused() -> Iterator[None]:
-    """`check` names itself in the errors that are its caller's mistakes."""
+    """Turn `check`'s errors about its arguments, which start with its name, into usage errors."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -151,12 +146,11 @@ def _run(options: argparse.Namespace) -> Report:
         if options.hf is None:
             arguments, caller = factory.load(options.factory)
         else:
-            inputs = hub.Inputs(options.text, options.image, options.audio)
+            inputs = {"text": options.text, "image": options.image, "audio": options.audio}
             arguments, caller = hub.load(options.hf, inputs, options.plain_cast), f"{options.hf}:0"
-        if "ignore" in overrides and arguments.get("ignore") is not None:
-            with _arguments_refused():
-                overrides["ignore"].append(matcher(arguments["ignore"]))
         with _arguments_refused():
+            if "ignore" in overrides and arguments.get("ignore") is not None:
+                overrides["ignore"].append(matcher(arguments["ignore"]))
             report = check(**{**arguments, **overrides}, _progress=tell, _caller=caller)
     if options.hf is not None:
         report.target = options.hf

@@ -15,7 +15,7 @@ from .._checker import check
 
 
 class UsageError(Exception):
-    """The message is one line, and says what to do."""
+    """The command was called wrongly. The message is one line, and says what to do."""
 
 
 def load(spec: str) -> tuple[dict[str, Any], str]:
@@ -31,7 +31,8 @@ def load(spec: str) -> tuple[dict[str, Any], str]:
     found: Any = module
     for part in name.split("."):
         if not hasattr(found, part):
-            own = [key for key, each in vars(module).items() if _is_function_of(module, each)]
+            functions = {key: each for key, each in vars(module).items() if inspect.isfunction(each)}
+            own = [key for key, each in functions.items() if each.__module__ == module.__name__]
             advice = f"its functions are {', '.join(own)}" if own else "add one that returns (target, args)"
             raise UsageError(f"{source} has no factory {name!r}; {advice}")
         found = getattr(found, part)
@@ -40,10 +41,6 @@ def load(spec: str) -> tuple[dict[str, Any], str]:
     code = getattr(found, "__code__", None)
     location = f"{code.co_filename}:{code.co_firstlineno}" if code else f"{source}:0"
     return _arguments(found(), spec), location
-
-
-def _is_function_of(module: ModuleType, value: object) -> bool:
-    return inspect.isfunction(value) and value.__module__ == module.__name__
 
 
 def _takes_nothing(value: Any) -> bool:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import importlib
 import inspect
+import itertools
 import math
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 import torch
@@ -19,16 +20,12 @@ _TEXT = "Half precision is fast, but its faults are often found late, on someone
 _AUDIO_INPUTS = ("input_features", "input_values")
 _DECODER_TOKENS = 8
 
-
-class Inputs(NamedTuple):
-    text: list[str] | None
-    image: list[str] | None
-    audio: list[str] | None
+Inputs = dict[str, list[str] | None]  # the values of --text, --image and --audio, by the option's name
 
 
 def load(name: str, given: Inputs, plain_cast: bool) -> dict[str, Any]:
     """The arguments for `check`."""
-    for path in (*(given.image or ()), *(given.audio or ())):
+    for path in (*(given["image"] or ()), *(given["audio"] or ())):
         if not os.path.isfile(path):
             raise UsageError(f"there is no file {path}; give its path from the current folder")
     if not os.path.isdir(name) and (os.path.exists(name) or os.path.isabs(name) or name.startswith(".")):
@@ -36,16 +33,19 @@ def load(name: str, given: Inputs, plain_cast: bool) -> dict[str, Any]:
             f"there is no folder {name}; give the one that holds config.json, or a name on the hub"
         )
     os.environ["USE_HUB_KERNELS"] = "0"  # they are remote code too
-    try:
-        transformers = importlib.import_module("transformers")
-    except ImportError:
-        raise UsageError("--hf needs Transformers: pip install transformers") from None
-    source = _Source(transformers, name)
+    source = _Source(_import("transformers", "--hf needs Transformers: pip install transformers"), name)
     model = source.model(torch.float32)
     inputs = _inputs(source, model, given)
     if not plain_cast:
         _cast_as_loaded(model, source)
     return {"target": model, "inputs": inputs}
+
+
+def _import(name: str, advice: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise UsageError(advice) from None
 
 
 class _Source:
@@ -96,7 +96,7 @@ class _Source:
 
 
 def _forget_kernels(config: Any) -> None:
-    """A configuration can name a repository of kernels, which the loader would fetch and import."""
+    """Clear any repository of kernels that a configuration names. The loader would fetch and import it."""
     for name, value in list(vars(config).items()):
         if name.endswith(("_implementation", "_implementation_internal")) and value not in ("eager", "sdpa"):
             vars(config)[name] = None
@@ -105,13 +105,12 @@ def _forget_kernels(config: Any) -> None:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(
-        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    )
+    named = (model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    return dict(itertools.chain(*named))
 
 
 def _cast_as_loaded(model: nn.Module, source: _Source) -> None:
-    """`check` casts by a module's own methods. These spare what `from_pretrained` leaves in float32."""
+    """Make `half` and `bfloat16`, by which `check` casts, spare what `from_pretrained` keeps in float32."""
     stock = type(model)
 
     @functools.cache
@@ -146,22 +145,22 @@ def _inputs(source: _Source, model: Any, given: Inputs) -> list[dict[str, Any]]:
     needs["audio"] = main in _AUDIO_INPUTS
     if not any(needs.values()):
         raise UsageError(f"{source.name} takes {main}, which --hf cannot make; make them in a factory")
-    for kind, values in given._asdict().items():
+    for kind, values in given.items():
         if values and not (needs[kind] or (kind == "text" and decodes)):
             wanted = " and ".join(f"--{each}" for each in needs if needs[each])
             raise UsageError(f"--{kind} is of no use for {source.name}; give {wanted}")
 
     columns: list[list[dict[str, Any]]] = []
     if needs["text"] or decodes:
-        columns.append(_texts(source, model, given.text, needs["text"], decodes))
+        columns.append(_texts(source, model, given["text"], needs["text"], decodes))
     if needs["image"]:
-        images = read_images(given.image)
+        images = read_images(given["image"])
         processor = source.part("AutoImageProcessor", "image processor")
         columns.append([dict(processor(images=image, return_tensors="pt")) for image in images])
     if needs["audio"]:
         extractor = source.part("AutoFeatureExtractor", "feature extractor")
         rate = extractor.sampling_rate
-        sounds = read_sounds(given.audio, rate)
+        sounds = read_sounds(given["audio"], rate)
         columns.append([dict(extractor(sound, sampling_rate=rate, return_tensors="pt")) for sound in sounds])
     calls = []
     for at in range(max(map(len, columns))):
@@ -175,7 +174,7 @@ def _inputs(source: _Source, model: Any, given: Inputs) -> list[dict[str, Any]]:
 def _texts(
     source: _Source, model: Any, texts: list[str] | None, encodes: bool, decodes: bool
 ) -> list[dict[str, Any]]:
-    """A decoder is given its start token, and then the first tokens of the text."""
+    """The model's arguments for each text. A decoder gets its start token, then the text's first tokens."""
     tokenizer = source.part("AutoTokenizer", "tokenizer")
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # without its files, a tokenizer is empty
         raise UsageError(f"{source.name} has no tokenizer; save one beside the model, or use a factory")
@@ -196,10 +195,7 @@ def _texts(
 
 def read_images(paths: list[str] | None) -> list[Any]:
     """The images in these files, or else one that is made up."""
-    try:
-        pillow = importlib.import_module("PIL.Image")
-    except ImportError:
-        raise UsageError("an image model needs Pillow: pip install pillow") from None
+    pillow = _import("PIL.Image", "an image model needs Pillow: pip install pillow")
     if not paths:  # smooth patches of colour, which are nearer to a photograph than noise is
         patches = numpy.random.default_rng(0).integers(0, 256, (12, 12, 3), numpy.uint8)
         return [pillow.fromarray(patches).resize((256, 256), pillow.Resampling.BICUBIC)]

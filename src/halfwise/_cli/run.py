@@ -65,12 +65,12 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
 
 def _names_program(word: str) -> bool:
-    """As with Python, a module's name may follow `-m` without a space."""
+    """Whether this argument is the program's name. As with Python, it may follow `-m` without a space."""
     return not word.startswith("-") or (word.startswith("-m") and word != "-m")
 
 
 def _put_first_on_path(entry: str, even_if_safe: bool = False) -> None:
-    """In place of the command's own folder. Under `-P` or `-I`, Python has put none there."""
+    """Replace the command's own folder on `sys.path`. Under `-P` or `-I`, Python has put none there."""
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = entry
     elif even_if_safe:
@@ -78,7 +78,7 @@ def _put_first_on_path(entry: str, even_if_safe: bool = False) -> None:
 
 
 def _run_as_main(code: CodeType, **attributes: Any) -> None:
-    """For good, unlike `runpy`: an exit handler or a thread may yet pickle one of the program's classes."""
+    """Run as `__main__`, which stays, unlike with `runpy`: an exit handler may yet pickle its classes."""
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(attributes, __builtins__=builtins)
     exec(code, vars(module))
@@ -107,9 +107,7 @@ def _find_module(name: str) -> Any:
 
 
 def _start(with_report: bool) -> None:
-    if with_report:
-        _start_report(is_child=False)
-    enable()
+    _enable(with_report, is_child=False)
     if with_report or not os.environ.get(_VARIABLE):
         os.environ[_VARIABLE] = "report" if with_report else "enable"
     path = os.environ.get("PYTHONPATH", "")
@@ -117,14 +115,14 @@ def _start(with_report: bool) -> None:
         os.environ["PYTHONPATH"] = _STARTUP + os.pathsep + path if path else _STARTUP
 
 
-def _start_report(is_child: bool) -> None:
-    from . import report  # a run without one rests on none of its private PyTorch names
-
-    report.start(is_child)
-
-
 def start_in_child() -> None:
-    if os.environ.get(_VARIABLE) == "report":
-        _start_report(is_child=True)
-    if os.environ.get(_VARIABLE):
-        enable()
+    if wanted := os.environ.get(_VARIABLE):
+        _enable(wanted == "report", is_child=True)
+
+
+def _enable(with_report: bool, is_child: bool) -> None:
+    if with_report:
+        from . import report  # a run without one rests on none of its private PyTorch names
+
+        report.start(is_child)
+    enable()

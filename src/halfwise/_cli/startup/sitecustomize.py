@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class _EnableAfterImport:
-    """A finder. It waits for halfwise too, which is only half imported when its `import torch` returns."""
+    """Enables halfwise after torch is imported, or after halfwise itself if that is what imports torch."""
 
     def __init__(self) -> None:
         self._searching = False
