@@ -6,7 +6,7 @@ Dynamo can trace all of this. `enclosing` holds the containers above a value, by
 import copy
 import dataclasses
 from collections import UserDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -44,14 +44,17 @@ def _is_tracked(value: Any) -> bool:
     return _is_record(value) or not torch.compiler.is_compiling()
 
 
-def tensors_in(value: Any, enclosing: tuple[Any, ...] = ()) -> list[Tensor]:
+def tensors_in(
+    value: Any, enclosing: tuple[Any, ...] = (), contents: Callable[[Any], list[Any]] = items_of
+) -> list[Tensor]:
+    """The tensors at any depth. `contents` says what a value holds."""
     if isinstance(value, Tensor):
         return [value]
-    items = items_of(value)
+    items = contents(value)
     if not items or (_is_tracked(value) and any(value is parent for parent in enclosing)):
         return []
     enclosing = enter(value, enclosing)
-    return [tensor for item in items for tensor in tensors_in(item, enclosing)]
+    return [tensor for item in items for tensor in tensors_in(item, enclosing, contents)]
 
 
 def rebuild(container: Any, items: list[Any]) -> Any:
@@ -86,7 +89,7 @@ def rebuild(container: Any, items: list[Any]) -> Any:
 
 
 def _rebuild_subclass(container: Any, items: list[Any]) -> Any:
-    """Past the subclass's constructor, which may take anything and would reset its attributes."""
+    """Rebuild without the subclass's constructor, which may take anything and would reset its attributes."""
     base: Any = next(base for base in _COLLECTIONS if isinstance(container, base))
     rebuilt = base.__new__(type(container), items)
     if base in (list, set):

@@ -1,5 +1,6 @@
 """`check()` and its arguments, the rules of `ignore=` among them."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,15 +13,14 @@ from torch import Tensor, nn
 
 from .. import __version__
 from .._process import uninterrupted
-from ..precision import NAMES
 from .findings import KINDS, PHASES, Finding, Location, Severity
 from .judging.updates import OptimizerFactory, UpdateCheck
 from .report import Report
 from .running import sites
-from .running.runs import AS_IS, Job
-from .running.state import State, tensors_in, walk
+from .running.runs import MODES, Job
+from .running.state import State, walk
 from .session import Progress, Session
-from .suggesting.trials import Adviser
+from .suggesting.search import suggestions_for
 from .thresholds import Thresholds
 
 DEFAULT_MODES = (
@@ -33,11 +33,12 @@ DEFAULT_MODES = (
     "bf32",
     "tf32",
 )
+
 Test = Callable[[Finding], object]
 Rule = str | Mapping[str, str] | Finding | Test
 
 _FIELDS = ("kind", "severity", "mode", "phase", "op", "module", "location")
-_CHOICES = {"kind": KINDS, "severity": get_args(Severity), "mode": (*NAMES, AS_IS), "phase": PHASES}
+_CHOICES = {"kind": KINDS, "severity": get_args(Severity), "mode": MODES, "phase": PHASES}
 
 
 def check(
@@ -79,8 +80,9 @@ def check(
         suggest: Whether to search for `keep_fp32` patterns that cure an overflow, which takes more runs.
     """
     function = _function(target)
-    if not isinstance(backward, bool):
-        raise TypeError(f"check: backward must be True or False, but got {backward!r}")
+    for option, flag in (("backward", backward), ("suggest", suggest)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"check: {option} must be True or False, but got {flag!r}")
     if loss_fn is not None and not callable(loss_fn):
         raise TypeError(f"check: loss_fn must be a function of the target's result, but got {loss_fn!r}")
     if isinstance(loss_scale, bool) or not isinstance(loss_scale, int | float):
@@ -89,8 +91,6 @@ def check(
         raise ValueError(f"check: loss_scale must be positive and finite, but got {loss_scale!r}")
     if thresholds is not None and not isinstance(thresholds, Thresholds):
         raise TypeError(f"check: thresholds must be a halfwise.Thresholds, but got {thresholds!r}")
-    if not isinstance(suggest, bool):
-        raise TypeError(f"check: suggest must be True or False, but got {suggest!r}")
     if optimizer is not None and not callable(optimizer):
         raise TypeError(
             "check: optimizer must be a function such as `lambda parameters: torch.optim.AdamW(parameters)`, "
@@ -100,27 +100,27 @@ def check(
         raise ValueError("check: an optimizer needs gradients, but backward is False")
     names, is_ignored, calls = mode_names(modes), matcher(ignore), _calls(args, kwargs, inputs)
 
-    state = State()
-    if (owner := _owner(target)) is not None:
+    inner = target
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    state, owner = State(), inner if isinstance(inner, nn.Module) else getattr(inner, "__self__", None)
+    if isinstance(owner, nn.Module):
         state.add_module(owner, "")
     for _, value in walk((calls, loss_fn)):
         if isinstance(value, nn.Module):
-            state.add_module(value, type(value).__name__)
-    jobs = [
-        Job(function, *call, state, backward, loss_fn, loss_scale, backward and _leaves_choice_open(call))
-        for call in calls
-    ]
+            state.add(value)
     caller = Location(_caller or sites.users_line(sites.stack()) or "<unknown>:0")
+    jobs = [_with_gradients(Job(function, *x, state, caller, backward, loss_fn, loss_scale)) for x in calls]
+    name = str(getattr(inner, "__name__", type(inner).__name__))
     versions = {"halfwise": __version__, "torch": str(torch.__version__)}
-    report = Report(_name(target), thresholds or Thresholds(), versions=versions)
+    report = Report(name, thresholds or Thresholds(), versions=versions)
     updates = None if optimizer is None else UpdateCheck(optimizer, caller, report.thresholds.lost_updates)
-    session = Session(report, names, caller, is_ignored, _progress, updates)
-    # Or a Ctrl-C could land while the user's tensors are being given back.
+    session = Session(report, names, is_ignored, _progress, updates)
+    # Or a Ctrl-C could land while the user's tensors are being put back.
     with uninterrupted():
         session.check(jobs)
         if suggest and report.failure is None:
-            adviser = Adviser(report, session, jobs, caller, is_ignored, _progress, updates)
-            report.suggestions = adviser.suggest()
+            report.suggestions = suggestions_for(session, jobs)
     return report
 
 
@@ -137,28 +137,14 @@ def _function(target: Any) -> Callable[..., Any]:
     return target
 
 
-def _owner(target: Any) -> nn.Module | None:
-    while isinstance(target, functools.partial):
-        target = target.func
-    owner = target if isinstance(target, nn.Module) else getattr(target, "__self__", None)
-    return owner if isinstance(owner, nn.Module) else None
-
-
-def _name(target: Any) -> str:
-    while isinstance(target, functools.partial):
-        target = target.func
-    return str(getattr(target, "__name__", type(target).__name__))
-
-
 def mode_names(modes: str | Iterable[str] | None) -> Sequence[str]:
     if modes is None:
         return DEFAULT_MODES
     names = list(modes) if isinstance(modes, Iterable) and not isinstance(modes, str) else [modes]
-    known = (*NAMES, AS_IS)
     for name in names:
-        if name not in known:
+        if name not in MODES:
             error = ValueError if isinstance(name, str) else TypeError
-            raise error(f"check: unknown mode {name!r}; the modes are {', '.join(known)}")
+            raise error(f"check: unknown mode {name!r}; the modes are {', '.join(MODES)}")
     if not names:
         raise ValueError("check: modes is empty, so nothing would be checked")
     return list(dict.fromkeys(names))
@@ -189,21 +175,22 @@ def _positional(args: Any) -> tuple[Any, ...]:
     return tuple(args) if type(args) in (tuple, list) else (args,)
 
 
-def _leaves_choice_open(call: object) -> bool:
-    """Whether there are floating-point inputs, and the caller has not said which need gradients."""
-    reals = [tensor for tensor in tensors_in(call).values() if tensor.is_floating_point()]
-    return bool(reals) and not any(tensor.requires_grad for tensor in reals)
+def _with_gradients(job: Job) -> Job:
+    """Ask for the gradient of every floating-point input, unless the caller has said which need one."""
+    reals = [tensor for tensor in job.tensors() if tensor.is_floating_point()]
+    undecided = bool(reals) and not any(tensor.requires_grad for tensor in reals)
+    return dataclasses.replace(job, differentiates_all=job.backward and undecided)
 
 
 def matcher(rules: Rule | Iterable[Rule] | None) -> Callable[[Finding], bool]:
     if rules is None:
         rules = ()
     several = [rules] if isinstance(rules, str | Mapping) or not isinstance(rules, Iterable) else rules
-    tests = [_test(rule) for rule in several]
+    tests = [_rule_test(rule) for rule in several]
     return lambda finding: any(test(finding) for test in tests)
 
 
-def _test(rule: object) -> Test:
+def _rule_test(rule: object) -> Test:
     if isinstance(rule, Finding):
         return lambda finding: finding.cause == rule.cause
     if isinstance(rule, str):
@@ -211,9 +198,8 @@ def _test(rule: object) -> Test:
         return lambda finding: any(_matches(finding, name, rule) for name in fields)
     if isinstance(rule, Mapping):
         if not rule or not all(name in _FIELDS and isinstance(rule[name], str) for name in rule):
-            raise ValueError(
-                f"check: a dict in ignore maps some of {', '.join(_FIELDS)} to patterns: {rule!r}"
-            )
+            known = ", ".join(_FIELDS)
+            raise ValueError(f"check: a dict in ignore maps some of {known} to patterns: {rule!r}")
         for name in rule.keys() & _CHOICES.keys():
             if not any(fnmatchcase(choice, rule[name]) for choice in _CHOICES[name]):
                 choices = ", ".join(_CHOICES[name])

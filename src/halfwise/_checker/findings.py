@@ -1,7 +1,8 @@
 """What the checker finds, as plain data."""
 
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 KINDS = (
     "unsupported", "dtype-mismatch", "autocast", "overflow", "underflow", "nan", "precision", "lost-update",
@@ -10,6 +11,7 @@ KINDS = (
 Phase = Literal["forward", "backward"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 Severity = Literal["error", "note"]
+_Item = TypeVar("_Item")
 
 
 class Location(str):
@@ -82,7 +84,7 @@ class Finding:
 
 @dataclass(eq=False)
 class Anomaly:
-    """A local cause. Unless it has a `severity` from the start, it counts only if it reaches a result."""
+    """What went wrong at one operator. Without a `severity`, it is reported only if it harms a result."""
 
     kind: str
     site: Site
@@ -103,6 +105,14 @@ class Anomaly:
             self.kind, severity, mode, site.phase, site.op, site.module, site.location, message, self.hint,
             self.values, (site.module,), position, drift,
         )  # fmt: skip
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    """The items with equal keys together, in the order in which the keys first appear."""
+    groups: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
 
 
 def percent(error: float) -> str:

@@ -92,7 +92,7 @@ def largest(values: Tensor) -> float:
 
 
 def is_sentinel(magnitudes: Tensor) -> Tensor:
-    """`finfo.min` in a mask stands for minus infinity, in whichever format the code asked about."""
+    """Which magnitudes are some format's largest. In a mask, `finfo.min` stands for minus infinity."""
     found = torch.zeros_like(magnitudes, dtype=torch.bool)
     for dtype in FORMATS:
         limit = torch.finfo(dtype).max
@@ -129,11 +129,6 @@ def trimmed_difference(changed: Tensor, true: Tensor) -> float:
     return _norm(change)
 
 
-def trimmed_change(changed: Tensor, true: Tensor) -> float:
-    size = distance(true, true).size
-    return trimmed_difference(changed, true) / size if size else math.inf
-
-
 class Row(NamedTuple):
     """One row's error, which a norm over the whole tensor would hide.
 
@@ -148,9 +143,6 @@ class Row(NamedTuple):
     def error_of(self, values: Tensor, true: Tensor) -> float:
         gap = distance(values[self.position], true[self.position])
         return math.inf if gap.broken else gap.difference / self.size
-
-    def change_of(self, changed: Tensor, true: Tensor) -> float:
-        return trimmed_difference(changed[self.position], true[self.position]) / self.size
 
     def __str__(self) -> str:
         return f"at index {list(self.position)}"

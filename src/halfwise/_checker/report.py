@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 from .files import write_whole
-from .findings import Finding, Location, Phase
+from .findings import Finding, Location, Phase, grouped
 from .thresholds import Thresholds
 
 # From best to worst.
@@ -150,10 +150,7 @@ class Report:
     @property
     def causes(self) -> list[list[Finding]]:
         """The findings, with those of one cause in different modes together."""
-        groups: dict[tuple[str, ...], list[Finding]] = {}
-        for finding in self.findings:
-            groups.setdefault(finding.cause, []).append(finding)
-        return list(groups.values())
+        return grouped(self.findings, lambda finding: finding.cause)
 
     def raise_if_failed(self) -> None:
         """Raise `CheckError` unless the report is `ok`."""

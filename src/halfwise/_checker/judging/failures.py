@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from ..._formats import FORMATS, HALF_DTYPES, name_of
 from ..findings import Anomaly, Site
 from ..running.calls import Call, flatten
 from ..running.observer import Observer
+from ..running.runs import Job, Run, run
 from ..running.sites import is_users
 from ..tracing import causes
+from ..tracing.tracer import Tracer
 
 _DTYPE_WORDS = re.compile(r"bfloat16|float16|half|double|float64|float", re.IGNORECASE)
 
@@ -39,9 +41,7 @@ class LastFunction(torch.overrides.TorchFunctionMode):
 
 
 def _dtypes(values: Iterable[Any]) -> list[torch.dtype]:
-    return list(
-        dict.fromkeys(each.dtype for each in values if isinstance(each, Tensor) and each.dtype in FORMATS)
-    )
+    return list(dict.fromkeys(x.dtype for x in values if isinstance(x, Tensor) and x.dtype in FORMATS))
 
 
 def summary(error: BaseException) -> str:
@@ -49,23 +49,29 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}".removesuffix(": ")
 
 
-def diagnose(error: Exception, observer: Observer, run_forward_in: Callable[[Any], object]) -> Anomaly:
-    if observer.refused and observer.refused[2] in str(error):
-        return _of_operator(*observer.refused[:2], summary(error))
+def diagnose(job: Job, outcome: Run, tracer: Tracer) -> Anomaly:
+    """Why a mode's run raised. The exception is then dropped."""
+    assert outcome.exception is not None
+    anomaly = tracer.reinterpreted or _cause(outcome.exception, job, tracer)
+    outcome.exception = tracer.refused = None  # their frames hold the run's tensors in a cycle
+    return anomaly
+
+
+def _cause(error: Exception, job: Job, tracer: Tracer) -> Anomaly:
+    if tracer.refused and tracer.refused[2] in str(error):
+        return _of_operator(*tracer.refused[:2], summary(error))
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     function = LastFunction()
-    if observer.sites.node is None:
-        run_forward_in(function)
-    site = observer.sites.of_exception(function.name, frames)
-    if not site.op:
-        site = site._replace(op=frames[0][0].f_code.co_name)
+    if tracer.sites.node is None:
+        run(job, tracer.mode, Observer(job.sites()), function)
+    site, innermost = tracer.sites.of_exception(function.name, frames), frames[0][0].f_code
+    site = site._replace(op=site.op or innermost.co_name)
     if len(function.dtypes) > 1:
         return _mismatch(site, function.dtypes, summary(error))
     # With no operands to look at, there is only PyTorch's message. The user's own is a demand for float32.
     named = {word.lower() for word in _DTYPE_WORDS.findall(str(error))}
-    raised_by_user = is_users(frames[0][0].f_code) and (
-        site.phase == "forward" or type(error) is not RuntimeError
-    )
+    is_explicit = site.phase == "forward" or type(error) is not RuntimeError
+    raised_by_user = is_users(innermost) and is_explicit
     if not function.name and not raised_by_user and len(named) > 1:
         return _mismatch(site, [], summary(error))
     return _unsupported(site, function.dtypes, summary(error))
@@ -77,18 +83,16 @@ def _of_operator(call: Call, site: Site, text: str) -> Anomaly:
     numbers = [value for value in call.values if type(value) in (int, float) and abs(value) != torch.inf]
     if "overflow" in text and numbers:
         value = max(numbers, key=abs)
-        too_small = [
-            each for each in (asked, *HALF_DTYPES) if each in FORMATS and abs(value) > torch.finfo(each).max
-        ]
-        if too_small:
-            return causes.overflow(site, "a constant", value, too_small[0])
-    if len(dtypes) > 1 and any(_accepts(call, dtype) for dtype in dtypes if dtype in HALF_DTYPES):
+        for dtype in (asked, *HALF_DTYPES):
+            if dtype in FORMATS and abs(value) > torch.finfo(dtype).max:
+                return causes.overflow(site, "a constant", value, dtype)
+
+    def accepts(dtype: torch.dtype) -> bool:
+        return call.repeat(lambda tensor: call.operand(tensor).to(dtype), dtype) is not None
+
+    if len(dtypes) > 1 and any(accepts(dtype) for dtype in dtypes if dtype in HALF_DTYPES):
         return _mismatch(site, dtypes, text)
     return _unsupported(site, dtypes, text)
-
-
-def _accepts(call: Call, dtype: torch.dtype) -> bool:
-    return call.repeat(lambda tensor: call.operand(tensor).to(dtype), dtype) is not None
 
 
 def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Anomaly:
@@ -102,6 +106,5 @@ def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Anomaly:
 def _unsupported(site: Site, dtypes: list[torch.dtype], text: str) -> Anomaly:
     given = next((name_of(dtype) for dtype in dtypes if dtype in HALF_DTYPES), "half precision")
     hint = "call it on float32 inputs, outside autocast, and cast the result back"
-    return Anomaly(
-        "unsupported", site, f"it runs in float32 but not in {given}: {text}", hint, severity="error"
-    )
+    message = f"it runs in float32 but not in {given}: {text}"
+    return Anomaly("unsupported", site, message, hint, severity="error")

@@ -38,10 +38,9 @@ class UpdateCheck:
     def __init__(self, factory: OptimizerFactory, caller: Location, threshold: float) -> None:
         self._factory, self._threshold = factory, threshold
         code = getattr(factory, "__code__", None)
-        is_users = code is not None and sites.is_users(code)
-        self._location = (
-            Location(f"{code.co_filename}:{code.co_firstlineno}") if code and is_users else caller
-        )
+        self._location = caller
+        if code is not None and sites.is_users(code):
+            self._location = Location(f"{code.co_filename}:{code.co_firstlineno}")
 
     def judge(
         self, job: Job, mode: str, gradients: Mapping[str, Tensor], remark: Callable[[str], None]
@@ -65,16 +64,14 @@ class UpdateCheck:
             except Exception as error:
                 message = f"with half parameters it raises {failures.summary(error)}"
                 return Anomaly("unsupported", site, message, _HINT, severity="error")
-            tallies = [
-                self._count(name, parameters[name], before[name], wanted[name], optimizer) for name in wanted
-            ]
+            tallies = [self._count(x, parameters[x], before[x], wanted[x], optimizer) for x in wanted]
         return self._verdict(tallies, site)
 
     @contextmanager
     def _ready(
         self, job: Job, mode: str, gradients: Mapping[str, Tensor], widened: bool
     ) -> Iterator[tuple[torch.optim.Optimizer | None, dict[str, Tensor], list[str]]]:
-        """An optimizer of copies that have their gradients; the copies; and which the mode makes half."""
+        """Set up a step on copies. Yields the optimizer, the copies, and the names of the half ones."""
         dtype = input_dtype(mode)
         with random_state_restored(), torch.inference_mode(False), job.state.working_copies(dtype) as copies:
             parameters = {name: each for name, each, _ in copies if each.requires_grad and each.is_leaf}
@@ -175,7 +172,7 @@ def _validate(optimizer: Any, originals: list[Tensor]) -> None:
 
 
 def _stores(optimizer: torch.optim.Optimizer, parameter: Tensor) -> list[Tensor]:
-    """Where an optimizer could keep what a weight cannot hold."""
+    """The optimizer's tensors that could keep the part of an update that a half weight cannot hold."""
     state = getattr(optimizer, "state", {}).get(parameter, {})
     masters = [each.detach() for each in _held(optimizer) if each.dtype is torch.float32]
     return [each for each in (*state.values(), *masters) if getattr(each, "shape", None) == parameter.shape]

@@ -71,7 +71,7 @@ Content = str | Iterable["Content"] | None
 
 
 def tag(name: str, /, *children: Content, **attributes: str | float) -> Markup:
-    """`name` may end in classes, as `div.card.error`. An underscore in an attribute stands for a hyphen."""
+    """An element. `name` may end in classes, as `div.card.error`; `_` in an attribute stands for `-`."""
     name, *classes = name.split(".")
     if classes:
         attributes = {"class": " ".join(f"hw-{each}" for each in classes), **attributes}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import BinaryIO
 
-from ..findings import PHASES, Finding, Location, Phase, percent
+from ..findings import PHASES, Finding, Location, Phase, grouped, percent
 from ..report import Outcome, OutOfRange, Report, Suggestion
 from . import plots, text
 from .markup import ROOT, STYLE, Content, Markup, tag
@@ -61,7 +61,7 @@ def _sections(report: Report) -> Iterator[Content]:
         yield tag("h2", "Findings"), cards[:_SHOWN]
         if rest := cards[_SHOWN:]:
             yield _folded(f"{len(rest)} more", rest)
-    if ignored := Report(report.target, report.thresholds, findings=report.ignored).causes:
+    if ignored := grouped(report.ignored, lambda finding: finding.cause):
         yield _folded(f"{len(ignored)} ignored", [_cause(group, report) for group in ignored])
     if report.suggestions:
         yield tag("h2", "Modules to keep in float32")
@@ -98,9 +98,8 @@ def _suggestion(suggestion: Suggestion) -> Markup:
 
 def _cause(group: list[Finding], report: Report) -> Markup:
     first = group[0]
-    modes_by_message: dict[str, list[str]] = {}
-    for finding in group:
-        modes_by_message.setdefault(finding.message, []).append(finding.mode)
+    alike = grouped(group, lambda finding: finding.message)
+    messages = [(", ".join(each.mode for each in same), same[0].message) for same in alike]
     modules = list(dict.fromkeys(module for finding in group for module in finding.modules if module))
     return tag(
         f"div.card.{first.severity}",
@@ -111,14 +110,14 @@ def _cause(group: list[Finding], report: Report) -> Markup:
         tag("code", first.op, text.place(group)),
         tag("p.muted", _location(first.location)),
         _source(report, first.location),
-        (tag("p", tag("strong", ", ".join(modes)), f": {said}.") for said, modes in modes_by_message.items()),
+        (tag("p", tag("strong", modes), f": {message}.") for modes, message in messages),
         tag("p", tag("strong", "Fix"), f": {first.hint}."),
         _folded(text.counted(len(modules), "module"), _names(modules)) if len(modules) > 1 else None,
     )
 
 
 def _location(location: Location) -> Markup:
-    """The end of the path, and all of it on hover."""
+    """A location by its file's name, with the whole path on hover."""
     return tag("code", PurePath(location).name, title=location)
 
 
@@ -130,13 +129,11 @@ def _source(report: Report, location: Location) -> Content:
     if (excerpt := report.sources.get(location)) is None:
         return None
     lines = textwrap.dedent("\n".join(excerpt.lines).expandtabs(4)).rstrip().split("\n")
-    return tag(
-        "div.source",
-        (
-            tag("div.here" if number == location.line else "div", tag("span", str(number)), line)
-            for number, line in enumerate(lines, excerpt.first_line)
-        ),
+    numbered = (
+        tag("div.here" if number == location.line else "div", tag("span", str(number)), line)
+        for number, line in enumerate(lines, excerpt.first_line)
     )
+    return tag("div.source", numbered)
 
 
 def _layers(report: Report, phase: Phase) -> Iterator[Content]:
@@ -173,19 +170,17 @@ def _out_of_range(report: Report) -> Iterator[Content]:
 
 
 def _table_of_sites(sites: list[OutOfRange], report: Report) -> Markup:
-    rows = (_sites(line, report) for line in text.by_line(sites))
+    rows = (_site_cells(line, report) for line in text.by_line(sites))
     return _table("wide", ["largest", "beyond", "operator", "line and modules"], rows)
 
 
-def _sites(sites: list[OutOfRange], report: Report) -> list[Content]:
-    first, peak = sites[0], max(sites, key=lambda site: site.largest)
-    source = tag("code", text.source_line(report, first.location))
+def _site_cells(sites: list[OutOfRange], report: Report) -> list[Content]:
+    peak = max(sites, key=lambda site: site.largest)
+    source = tag("code", text.source_line(report, peak.location))
+    line = tag("div", tag("span.muted", _location(peak.location)), " ", source)
     return [
         tag("span.tight", f"{peak.largest:.4g}"),
         tag("span.tight", ", ".join(peak.formats)),
-        [tag("code.tight", first.op), tag("div.muted", first.phase)],
-        [
-            tag("div", tag("span.muted", _location(first.location)), " ", source),
-            tag("div.muted", _names([site.module for site in sites if site.module])),
-        ],
+        [tag("code.tight", peak.op), tag("div.muted", peak.phase)],
+        [line, tag("div.muted", _names([site.module for site in sites if site.module]))],
     ]

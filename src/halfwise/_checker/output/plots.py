@@ -127,7 +127,7 @@ def _ranges(rows: Sequence[Row], xs: list[float], step: float) -> Iterator[Marku
 
 
 def _bars(row: Row) -> Iterator[tuple[float, str]]:
-    """The top and the colour of each, from back to front."""
+    """The top and the colour of each of a row's bars, from back to front."""
     in_half = row.largest if row.largest_in_half is None else row.largest_in_half
     if row.largest > in_half:
         yield row.largest, _WIDE
@@ -162,7 +162,7 @@ def _errors(rows: Sequence[Row], xs: list[float], modes: list[str]) -> Iterator[
 
 
 def _axis(rows: Sequence[Row], xs: list[float], step: float) -> tuple[list[Markup], int]:
-    """The labels, and the height that they need."""
+    """The horizontal axis's labels, and the height that they need."""
     few = len(rows) <= _FEW
     names = [_short(row) if few else _block(row) for row in rows]
     marks, last, longest = [], -math.inf, 0

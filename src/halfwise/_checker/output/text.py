@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterable
 
-from ..findings import Finding, Location, percent
+from ..findings import Finding, Location, grouped, percent
 from ..report import Outcome, OutOfRange, Report, Suggestion
 
 _WIDTH = 110
@@ -79,7 +79,7 @@ def _wrapped(paragraph: str, indent: str = "  ") -> list[str]:
 
 
 def printable(text: str) -> str:
-    """Names come from the user's code, and must not steer the terminal or reorder what is shown."""
+    """Escape control characters, so that a name from the user's code cannot steer the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -115,10 +115,7 @@ def source_line(report: Report, location: Location) -> str:
 
 def by_line(sites: Iterable[OutOfRange]) -> list[list[OutOfRange]]:
     """Sites that differ only in their module, together."""
-    groups: dict[tuple[str, ...], list[OutOfRange]] = {}
-    for site in sites:
-        groups.setdefault((site.phase, site.op, site.location), []).append(site)
-    return list(groups.values())
+    return grouped(sites, lambda site: (site.phase, site.op, site.location))
 
 
 def harmless_sites(count: int) -> str:

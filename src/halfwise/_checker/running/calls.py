@@ -16,6 +16,8 @@ from ..._internals.tensors import is_plain
 _PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
+ValueOf = Callable[[Tensor], Tensor]  # gives the values to use in place of an operand's
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -94,25 +96,25 @@ class Call:
         return [value for value in flatten(given) if isinstance(value, Tensor)]
 
     def keep_operands(self) -> None:
-        """Call this before an operator that overwrites them."""
+        """Save the operands that the operator is about to overwrite."""
         self._before = {id(tensor): tensor.clone() for tensor in self.written}
 
     def operand(self, tensor: Tensor) -> Tensor:
         """The values that the operator was given in `tensor`."""
         return self._before.get(id(tensor), tensor)
 
-    def results(self, returned: Any) -> list[Any]:
-        return _results(returned, self.written)
+    def results(self, returned: Any, written: list[Tensor] | None = None) -> list[Any]:
+        """What the operator returned, and then the other tensors that it wrote."""
+        results = flatten((returned,))
+        return results + [each for each in written or self.written if not any(each is x for x in results)]
 
-    def converted(
-        self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype
-    ) -> tuple[list[Any], dict[str, Any]]:
+    def converted(self, value_of: ValueOf, dtype: torch.dtype) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with `value_of` each real tensor, and no dtype narrower than `dtype`."""
         convert = functools.partial(self._convert, value_of, dtype)
         return convert(self.args), {name: convert(value) for name, value in self.kwargs.items()}
 
     # A closure that called itself would be a cycle, and keep the operands until a collection.
-    def _convert(self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype, value: Any) -> Any:
+    def _convert(self, value_of: ValueOf, dtype: torch.dtype, value: Any) -> Any:
         if isinstance(value, Tensor):
             new = value_of(value) if is_real(value) else self.operand(value)
             return new.clone() if any(value is each for each in self.written) else new
@@ -122,23 +124,16 @@ class Call:
             return torch.promote_types(value, dtype)
         return value
 
-    def repeat(
-        self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32
-    ) -> list[Any] | None:
+    def repeat(self, value_of: ValueOf, dtype: torch.dtype = torch.float32) -> list[Any] | None:
         """The results for other values, or None if the operator refuses them. No operand is changed."""
         default = torch.get_default_dtype()
         try:
             args, kwargs = self.converted(value_of, dtype)
             if not self.reals:  # then the result has the default dtype
                 torch.set_default_dtype(dtype)
-            return _results(self.op(*args, **kwargs), self._written(args, kwargs))
+            return self.results(self.op(*args, **kwargs), self._written(args, kwargs))
         except Exception:
             return None
         finally:
             if not self.reals:
                 torch.set_default_dtype(default)
-
-
-def _results(returned: Any, written: list[Tensor]) -> list[Any]:
-    results = flatten((returned,))
-    return results + [tensor for tensor in written if not any(tensor is each for each in results)]

@@ -1,4 +1,4 @@
-"""The dispatch mode under every run. It locates each call, and keeps runs comparable and quick."""
+"""The dispatch mode under every run. It locates each call, and draws alike in every dtype."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ class Observer(interception.DispatchMode):
         self._generators: list[tuple[torch.Generator, Tensor]] = []
 
     def note_inputs(self, copies: list[WorkingCopy]) -> None:
-        """Told of the inputs and weights, before the run."""
+        """Take note of the inputs and weights. It is called before the run."""
 
     def observe(self, call: Call, site: Site) -> Any:
         return self.execute(call, site)
@@ -86,7 +86,7 @@ class Observer(interception.DispatchMode):
 
 
 def _fast_product(call: Call) -> Any:
-    """halfwise's kernel for a half product, in this thread alone. Stock ones can be 100 times slower."""
+    """A half product by halfwise's kernel, or None if it has none. PyTorch's can be 100 times slower."""
     op = convolution.FORWARD if call.op is torch.ops.aten.convolution.default else call.op
     if hooks.active or op not in table.served():
         return None

@@ -1,4 +1,4 @@
-"""The two runs at full precision. float32 shows that the target works, and float64 is the judge."""
+"""The two runs at full precision: float32 shows that the target works, and float64 is the reference."""
 
 import threading
 import weakref
@@ -22,6 +22,8 @@ from .state import State, WorkingCopy, attributes_restored, autograd_state_resto
 CONSTANT = torch.ops.aten.lift_fresh.default  # what `torch.tensor` ends in
 REINTERPRET = torch.ops.aten.view.dtype
 _LARGEST_CONSTANT = 1 << 16
+
+Constants = dict[Location, list[Tensor]]  # what each line gave to `torch.tensor`
 
 
 class Reference(Observer):
@@ -50,19 +52,11 @@ class Reference(Observer):
         dtype = self._lift
         if dtype is None:
             return call
-        dtypes = {
-            value.dtype if isinstance(value, Tensor) else value for value in call.values if _has_dtype(value)
-        }
+        dtypes = {each.dtype for each in call.tensors} | {x for x in call.values if type(x) is torch.dtype}
         if call.written or not any(each in FORMATS and each.itemsize < dtype.itemsize for each in dtypes):
             return call
-        args, kwargs = call.converted(
-            lambda tensor: tensor.to(torch.promote_types(tensor.dtype, dtype)), dtype
-        )
+        args, kwargs = call.converted(lambda x: x.to(torch.promote_types(x.dtype, dtype)), dtype)
         return Call(call.op, tuple(args), kwargs)
-
-
-def _has_dtype(value: Any) -> bool:
-    return isinstance(value, Tensor | torch.dtype)
 
 
 class Baseline(Reference):
@@ -76,7 +70,7 @@ class Baseline(Reference):
         self._modules: list[nn.Module] = []
         self._undo = ExitStack()
         # `torch.tensor` rounds before any operator runs, so only this run can tell what the values were.
-        self.constants: dict[Location, list[Tensor]] = defaultdict(list)
+        self.constants: Constants = defaultdict(list)
 
     def note_inputs(self, copies: list[WorkingCopy]) -> None:
         self._known.update(tensor.untyped_storage() for _, tensor, _ in copies if is_plain(tensor))
@@ -90,12 +84,9 @@ class Baseline(Reference):
                 if tensor.untyped_storage() not in self._known:
                     self._capture(tensor)
         returned = super().observe(call, site)
-        for result in call.results(returned):
-            fresh = (
-                call.op is CONSTANT or not call.tensors or call.traits.computes or "empty" in call.traits.name
-            )
-            if fresh and isinstance(result, Tensor) and is_plain(result):
-                self._known.add(result.untyped_storage())
+        if call.op is CONSTANT or not call.tensors or call.traits.computes or "empty" in call.traits.name:
+            fresh = (each for each in call.results(returned) if isinstance(each, Tensor) and is_plain(each))
+            self._known.update(each.untyped_storage() for each in fresh)
         return returned
 
     def _capture(self, tensor: Tensor) -> None:
@@ -128,10 +119,7 @@ class Baseline(Reference):
         references: list[weakref.ref[Any]] = [*modules, *self._tensors]
         found = [each for reference in references if (each := reference()) is not None]
         for each in found:
-            if isinstance(each, nn.Module):
-                self._state.add_module(each, type(each).__name__)
-            else:
-                self._state.add_tensor(each)
+            self._state.add(each)
         return bool(found)
 
 

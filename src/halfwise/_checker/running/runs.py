@@ -11,16 +11,28 @@ import torch
 from torch import Tensor
 
 from ... import precision
-from ..._backends.operands import check_memory
+from ..._containers import tensors_in
 from ..._formats import FORMATS
 from ..._internals.subclasses import plain
 from ..._process import interruptible
 from ...precision._names import SETTINGS
+from ..findings import Location
 from .calls import is_discrete, is_real
 from .observer import Observer
-from .state import State, WorkingCopy, copied, optimizers_restored, random_state_restored, tensors_in, walk
+from .sites import Sites
+from .state import (
+    State,
+    WorkingCopy,
+    cast_copy,
+    copy_nested,
+    members,
+    optimizers_restored,
+    random_state_restored,
+    walk,
+)
 
 AS_IS = "as-is"
+MODES = (*precision.NAMES, AS_IS)
 _FULL_PRECISION = {"float32": torch.float32, "float64": torch.float64}
 # Unit gradients for each of a million logits would overflow float16 where no real loss does.
 _UPSTREAM_NORM = 64
@@ -36,10 +48,17 @@ class Job:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     state: State
+    caller: Location  # stands for any line that is not the user's
     backward: bool
     loss_fn: Callable[[Any], Tensor] | None
     loss_scale: float
-    differentiates_all: bool  # every floating-point input, rather than those that require a gradient
+    differentiates_all: bool = False  # every floating-point input, not only those that require a gradient
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs), (), members)
+
+    def sites(self) -> Sites:
+        return Sites(self.state.paths, self.caller)
 
 
 @dataclass
@@ -60,7 +79,7 @@ def input_dtype(mode: str) -> torch.dtype | None:
 
 
 def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> Run:
-    """`mode` is a precision mode, `as-is`, `float32` or `float64`."""
+    """Run forward and backward. `mode` is a precision mode, `as-is`, `float32` or `float64`."""
     dtype = input_dtype(mode)
     outcome = Run()
     with ExitStack() as undo:
@@ -80,20 +99,20 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
                 returned = job.function(*args, **kwargs)
                 outputs = {
                     name: _comparable(name, each)
-                    for name, each in tensors_in(returned, "output").items()
-                    if each.dtype in FORMATS
+                    for name, each in walk(returned, "output")
+                    if isinstance(each, Tensor) and each.dtype in FORMATS
                 }
                 ends = list(outputs.values())
                 if job.loss_fn is not None:
                     outputs["loss"] = _checked_loss(job.loss_fn(returned))
                     ends = [outputs["loss"]]
             # A captured tensor that is returned gets its old memory back after the run.
-            outcome.outputs = {name: output.detach() for name, output in outputs.items()} | {
-                name: torch.tensor(each, dtype=torch.float64)
-                for name, each in walk(returned, "output")
-                if isinstance(each, float)
-            }
-            outcome.decisions = {name: each for name, each in walk(returned, "output") if is_discrete(each)}
+            outcome.outputs = {name: output.detach() for name, output in outputs.items()}
+            for name, each in walk(returned, "output"):
+                if isinstance(each, float):
+                    outcome.outputs[name] = torch.tensor(each, dtype=torch.float64)
+                elif is_discrete(each):
+                    outcome.decisions[name] = each
             ends = [end for end in ends if end.requires_grad]
             if job.backward and ends and leaves:
                 outcome.gradients = _backward(job, mode, observer, ends, leaves)
@@ -105,7 +124,7 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
 
 
 def _comparable(name: str, output: Tensor) -> Tensor:
-    """As a plain dense tensor. To pass it over would make a report clean for no reason."""
+    """The output as a plain dense tensor. Raise if it cannot be one, since skipping it would hide faults."""
     if output.is_nested:
         output = torch.cat([part.flatten() for part in output.unbind()])
     output = plain(output if output.layout is torch.strided else output.to_dense())
@@ -118,9 +137,7 @@ def _comparable(name: str, output: Tensor) -> Tensor:
 def _checked_loss(loss: Any) -> Tensor:
     loss = plain(loss)
     if not is_real(loss) or loss.numel() != 1:
-        got = (
-            f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        )
+        got = f"{loss.dtype} of shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
         raise UsageError(
             f"check: loss_fn must return a floating-point tensor of one element, but returned {got}"
         )
@@ -129,7 +146,7 @@ def _checked_loss(loss: Any) -> Tensor:
 
 @contextmanager
 def _environment(mode: str) -> Iterator[None]:
-    """The mode alone, whatever the caller has in force. Leaving a mode restores flags and default dtype."""
+    """Enter the mode, and suspend the caller's settings. Leaving it restores flags and default dtype."""
     with ExitStack() as undo:
         undo.enter_context(random_state_restored())
         undo.enter_context(optimizers_restored())
@@ -168,16 +185,14 @@ def _inputs(
         if id(given) in already_copied:
             return given
         name = path.replace("[0]", "args", 1) if path.startswith("[0]") else path.replace("[1]", "kwargs", 1)
-        real = given.dtype in FORMATS
-        check_memory(given)
-        tensor = given.detach().to(dtype if dtype and real else given.dtype, copy=True)
+        tensor = cast_copy(given, dtype)
         if job.backward and (given.requires_grad or (job.differentiates_all and is_real(plain(given)))):
             leaves[name] = tensor.requires_grad_()
             tensor = tensor.clone()  # a leaf could not be changed in place
         copies.append((name, tensor, given))
         return tensor
 
-    return copied((job.args, job.kwargs), convert)
+    return copy_nested((job.args, job.kwargs), convert)
 
 
 def _backward(
@@ -192,15 +207,11 @@ def _backward(
         upstream = [gradient.to(end.dtype) for gradient, end in zip(upstream, ends, strict=True)]
     observer.note_inputs([("an upstream gradient", gradient, gradient) for gradient in upstream])
     nodes = _graph(ends)
-
-    def starting(node: Any) -> Callable[[Any], None]:
-        return lambda gradients: setattr(observer.sites, "node", node)
-
     # Outside a region, autocast's dtype is the device's default again.
     default = torch.float16 if mode.startswith("cuda-") else torch.bfloat16
     with ExitStack() as undo:
         for node in nodes:
-            undo.enter_context(node.register_prehook(starting(node)))
+            undo.enter_context(node.register_prehook(lambda _, at=node: setattr(observer.sites, "node", at)))
         undo.enter_context(_without_autocast(default))
         undo.enter_context(observer)
         undo.enter_context(interruptible())
@@ -210,13 +221,11 @@ def _backward(
         else:
             gradients = torch.autograd.grad(ends, list(leaves.values()), upstream, allow_unused=True)
     named = zip(leaves, gradients, strict=True)
-    return {
-        f"the gradient of {name}": each.detach() for name, each in named if each is not None and is_real(each)
-    }
+    return {f"the gradient of {name}": x.detach() for name, x in named if x is not None and is_real(x)}
 
 
 def _random_like(output: Tensor, generator: torch.Generator) -> Tensor:
-    """Values that both half formats hold exactly, so that every run starts from the same gradient."""
+    """A random upstream gradient that both half formats hold exactly, so that it is alike in every run."""
     values = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
     if values.numel() == 1:
         values.fill_(1)

@@ -57,7 +57,7 @@ def users_line(frames: Frames) -> Location | None:
 
 
 class Sites:
-    """Remembers which forward call made each autograd node, by the node's number."""
+    """Locates one run's calls. For backward, it remembers which forward call made each autograd node."""
 
     def __init__(self, paths: Mapping[int, str], caller: Location) -> None:
         self._paths, self._caller = paths, caller
@@ -72,14 +72,8 @@ class Sites:
         # Without this frame, which would hold itself, and so every caller's tensors, until a collection.
         frames = list(stack())[1:]
         here = self._in_forward(op, frames)
-        self.instruction = next(
-            (
-                (id(frame), frame.f_lasti)
-                for frame, _ in frames
-                if not frame.f_code.co_filename.startswith(_OWN)
-            ),
-            (0, 0),
-        )
+        callers = (frame for frame, _ in frames if not frame.f_code.co_filename.startswith(_OWN))
+        self.instruction = next(((id(frame), frame.f_lasti) for frame in callers), (0, 0))
         applied = functions.outermost_call([frame for frame, _ in frames])
         self.function = None
         if applied:
@@ -95,19 +89,19 @@ class Sites:
         return here if node is None else self._in_backward(op, node, frames)
 
     def of_exception(self, op: str, frames: list[tuple[FrameType, int]]) -> Site:
-        """For one that no operator raised. Without `op`, in backward, it is named for the forward call."""
+        """Locate an exception that no operator raised. In backward, `op` defaults to the forward call's."""
         if self.node is None:
             return self._in_forward(op, frames)
-        return self._in_backward(op or self.maker_of(self.node).op, self.node, frames)
+        return self._in_backward(op or self._maker_of(self.node).op, self.node, frames)
 
-    def maker_of(self, node: Any) -> Site:
+    def _maker_of(self, node: Any) -> Site:
         return self._makers.get(autograd.node_number(node), self.last)
 
     def _in_forward(self, op: str, frames: Frames) -> Site:
         return Site(op, self._module(frames), users_line(frames) or self._caller)
 
     def _in_backward(self, op: str, node: Any, frames: Frames) -> Site:
-        maker = self.maker_of(node)
+        maker = self._maker_of(node)
         return Site(op, maker.module, maker.location, "backward", node.name(), users_line(frames))
 
     def _module(self, frames: Frames) -> str:

@@ -21,13 +21,16 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._backends.operands import check_memory
+from ..._containers import tensors_in
 from ..._formats import FORMATS, HALF_DTYPES
 from ..._internals import modules
 from ..._internals.tensors import version_restored
+from ..._keep_fp32.handle import within
 
 # A tensor's name, the tensor as a run sees it, and the values that the user gave it.
 WorkingCopy = tuple[str, Tensor, Tensor]
 _Nest = TypeVar("_Nest")
+_ALWAYS_COPIED = (dict, list, tuple, set, torch.Generator)
 
 
 class State:
@@ -53,21 +56,21 @@ class State:
         """The outermost modules, by path."""
         return {self.paths[id(root)]: root for root in self._roots}
 
-    def add_tensor(self, tensor: Tensor) -> None:
-        self._captured[id(tensor)] = tensor
+    def add(self, found: nn.Module | Tensor) -> None:
+        if isinstance(found, nn.Module):
+            self.add_module(found, type(found).__name__)
+        else:
+            self._captured[id(found)] = found
 
     def dtypes(self) -> set[torch.dtype]:
         held = (table[key] for _, table, key in self._slots())
         return {tensor.dtype for tensor in (*held, *self._captured.values())}
 
-    def _modules(self) -> list[nn.Module]:
-        return list({id(module): module for root in self._roots for module in root.modules()}.values())
-
     def _slots(self) -> list[tuple[str, Any, str]]:
         """Each place where a module holds a tensor: its name, a table, and the key there."""
         return [
             (f"{self.paths.get(id(module), '')}.{key}".lstrip("."), table, key)
-            for module in self._modules()
+            for module in within(self._roots)
             for table in modules.tensor_tables(module)
             for key, value in table.items()
             if isinstance(value, Tensor)
@@ -75,9 +78,9 @@ class State:
 
     @contextmanager
     def working_copies(self, dtype: torch.dtype | None) -> Iterator[list[WorkingCopy]]:
-        """Everything holds a copy of its values, in `dtype` if there is one."""
+        """For the length of the block, put a copy in place of every tensor, in `dtype` if there is one."""
         with ExitStack() as undo:
-            for module in self._modules():
+            for module in within(self._roots):
                 undo.enter_context(attributes_restored(module))
             slots = [(name, table, key, table[key]) for name, table, key in self._slots()]
             held = {id(tensor) for *_, tensor in slots}
@@ -105,20 +108,20 @@ class State:
             yield list(copies.values())
 
 
-def _values(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+def cast_copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     check_memory(tensor)
     return tensor.detach().to(dtype if dtype and tensor.dtype in FORMATS else tensor.dtype, copy=True)
 
 
 def _copy(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """It has none of the original's hooks, so no optimizer or distributed wrapper hears of its gradient."""
+    """A copy without the original's hooks, so that no optimizer or wrapper hears of its gradient."""
     if not isinstance(tensor, nn.Parameter):
-        return _values(tensor, dtype).requires_grad_(tensor.requires_grad)
+        return cast_copy(tensor, dtype).requires_grad_(tensor.requires_grad)
     if type(tensor) is nn.Parameter:
-        parameter = nn.Parameter(_values(tensor, dtype), tensor.requires_grad)
+        parameter = nn.Parameter(cast_copy(tensor, dtype), tensor.requires_grad)
     else:
         parameter = copy.deepcopy(tensor)
-        parameter.data = _values(tensor, dtype)
+        parameter.data = cast_copy(tensor, dtype)
     vars(parameter).update({**vars(tensor), **vars(parameter)})
     return parameter
 
@@ -129,7 +132,7 @@ def _data_replaced(tensor: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
     with autograd_state_restored(tensor):
         try:
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data = _values(tensor, dtype)
+                tensor.data = cast_copy(tensor, dtype)
             yield
         finally:
             tensor.data = values
@@ -137,7 +140,7 @@ def _data_replaced(tensor: Tensor, dtype: torch.dtype | None) -> Iterator[None]:
 
 @contextmanager
 def autograd_state_restored(tensor: Tensor) -> Iterator[None]:
-    """The gradient is set aside, and a backward that is pending will not learn of writes that were undone."""
+    """Restore the gradient and the version, so that a pending backward sees no write that was undone."""
     grad = tensor.grad if tensor.is_leaf else None
     try:
         if tensor.is_leaf:
@@ -164,9 +167,7 @@ def attributes_restored(module: object) -> Iterator[None]:
         yield
     finally:
         for container, before in contents:
-            if isinstance(container, list):
-                container[:] = before
-            elif isinstance(container, deque):
+            if isinstance(container, list | deque):
                 container.clear()
                 container.extend(before)
             elif not _same_items(container, before):
@@ -178,7 +179,7 @@ def _holds_state_for(value: object, module: object) -> bool:
     """Whether this is an object that keeps state for the module, such as a cache or a wrapper."""
     if isinstance(value, Tensor | nn.Module | type) or not hasattr(value, "__dict__"):
         return False
-    return any(each is module for each in vars(value).values()) or bool(tensors_in(value))
+    return any(each is module for each in vars(value).values()) or bool(tensors_in(value, (), members))
 
 
 def _same_items(now: Any, before: Any) -> bool:
@@ -202,7 +203,7 @@ def optimizers_restored() -> Iterator[None]:
 
 @contextmanager
 def random_state_restored() -> Iterator[None]:
-    """Each run starts from the caller's state, and so draws the same numbers."""
+    """Restore Python's, NumPy's and PyTorch's generators, so that every run draws the same numbers."""
     in_python, in_numpy = random.getstate(), numpy.random.get_state()
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
@@ -234,18 +235,19 @@ def walk(value: Any, path: str = "", ancestors: tuple[int, ...] = ()) -> Iterato
             yield from walk(child, path + step, (*ancestors, id(value)))
 
 
-def tensors_in(value: Any, path: str = "") -> dict[str, Tensor]:
-    return {name: item for name, item in walk(value, path) if isinstance(item, Tensor)}
+def members(value: Any) -> list[Any]:
+    """What a value holds. A target's inputs may be any objects, so their attributes count too."""
+    return [child for _, child in _children(value)]
 
 
-def copied(value: _Nest, convert: Callable[[str, Tensor], Tensor]) -> _Nest:
-    """A copy that the target may change. Objects without tensors are shared, unless they are containers."""
+def copy_nested(value: _Nest, convert: Callable[[str, Tensor], Tensor]) -> _Nest:
+    """A deep copy with converted tensors. Objects without tensors are shared, but for containers."""
     replacements: dict[int, Any] = {}
     for path, item in walk(value):
         if id(item) in replacements:
             continue
         if isinstance(item, Tensor):
             replacements[id(item)] = convert(path, item)
-        elif not isinstance(item, dict | list | tuple | set | torch.Generator) and not tensors_in(item):
+        elif not isinstance(item, _ALWAYS_COPIED) and not tensors_in(item, (), members):
             replacements[id(item)] = item
     return copy.deepcopy(value, replacements)

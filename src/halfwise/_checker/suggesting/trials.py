@@ -1,89 +1,40 @@
-"""What `keep_fp32` can do about each mode's overflow. Whatever is suggested here has been run."""
+"""Trial runs of one mode, with some modules kept in float32."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._formats import FORMATS, HALF_DTYPES
-from ..._keep_fp32 import extra_bytes, keep_fp32
-from ..._keep_fp32.handle import select
-from ..findings import Finding, Location
-from ..judging.updates import UpdateCheck
-from ..report import Report, Suggestion
-from ..running.runs import AS_IS, Job, input_dtype
-from ..running.state import copied
-from ..session import Progress, Session
-from .search import Patterns, Search, is_in
+from ..._keep_fp32 import keep_fp32
+from ..findings import Finding
+from ..judging.failures import diagnose
+from ..report import Report
+from ..running.runs import AS_IS, Job, input_dtype, run
+from ..running.state import copy_nested
+from ..session import Session
+from ..tracing.tracer import Tracer
+
+Patterns = tuple[str, ...]
 
 
-class Adviser:
-    def __init__(
-        self,
-        report: Report,
-        session: Session,
-        jobs: Sequence[Job],
-        caller: Location,
-        is_ignored: Callable[[Finding], bool],
-        progress: Progress | None,
-        updates: UpdateCheck | None,
-    ) -> None:
-        self._report, self._session, self._jobs, self._updates = report, session, jobs, updates
-        self._caller, self._is_ignored, self._progress = caller, is_ignored, progress
-        self._state = jobs[0].state
+class Trials:
+    """Tries patterns on `model`: of the models that the target runs, the one to blame for `faults`."""
 
-    def suggest(self) -> list[Suggestion]:
-        suggestions: list[Suggestion] = []
-        for mode in self._report.outcomes:
-            faults = [each for each in self._report.errors if (each.mode, each.kind) == (mode, "overflow")]
-            if not faults:
-                continue
-            found = self._for_mode(mode, faults, suggestions)
-            for earlier in suggestions:
-                if dataclasses.replace(earlier, modes=found.modes) == found:
-                    earlier.modes += found.modes
-                    break
-            else:
-                suggestions.append(found)
-        return suggestions
-
-    def _for_mode(self, mode: str, faults: list[Finding], earlier: list[Suggestion]) -> Suggestion:
-        roots = self._state.roots
-        if not roots:
-            return Suggestion((mode,), remaining=("the target runs no module",))
+    def __init__(self, session: Session, jobs: Sequence[Job], faults: list[Finding]) -> None:
+        self._session, self._jobs, self._mode = session, jobs, faults[0].mode
+        self._backward = any(fault.phase == "backward" for fault in faults)
+        self.cast = dtype if (dtype := input_dtype(self._mode)) in HALF_DTYPES else None
         # Of several models, the one that holds the first fault, or else the last to run before it.
-        ran = [faults[0].module, *self._ran_before(faults[0])]
+        roots, ran = jobs[0].state.roots, [faults[0].module, *self.ran_before(faults[0])]
         innermost_first = sorted(roots, key=len, reverse=True)
-        path = next(
-            (path for name in ran for path in innermost_first if is_in(name, path)), next(iter(roots))
-        )
-        model = roots[path]
-        backward = any(fault.phase == "backward" for fault in faults)
-        search = Search(
-            model,
-            path,
-            functools.cache(functools.partial(self._look, model, mode, backward)),
-            functools.cache(functools.partial(self._recheck, model, mode)),
-            self._ran_before,
-        )
-        with torch.inference_mode(False), self._state.working_copies(None):  # only copies are ever kept
-            known = [each.patterns for each in earlier if each.patterns and each.model == path]
-            patterns, left = search.run(faults, known)
-        if stubborn := [fault for fault in left if fault.kind == "overflow"]:
-            reason = f"{stubborn[0].op} at {stubborn[0].location} overflows"
-            if search.widest:
-                reason += f" even with every module of {path or 'the target'} in float32"
-            else:
-                reason += ", and there is no submodule that can be kept"
-            return Suggestion((mode,), remaining=(reason,))
-        cost = extra_bytes(model, patterns, once_cast=_cast_of(mode) is not None)
-        remaining = dict.fromkeys(f"{each.kind} in {each.op} at {each.location}" for each in left)
-        return Suggestion((mode,), patterns, path, len(select(model, patterns)), cost, tuple(remaining))
+        holders = (path for name in ran for path in innermost_first if is_in(name, path))
+        self.path = next(holders, next(iter(roots)))
+        self.model = roots[self.path]
 
-    def _ran_before(self, fault: Finding) -> list[str]:
+    def ran_before(self, fault: Finding) -> list[str]:
         """The modules that ran before the fault's line, the latest first."""
         names = []
         for site in self._session.order:
@@ -92,45 +43,57 @@ class Adviser:
             names.append(site.module)
         return list(dict.fromkeys(reversed(names)))
 
-    def _announce(self, text: str) -> None:
-        if self._progress:
-            self._progress(0, 0, text)
+    def _announce(self, action: str, patterns: Patterns) -> None:
+        if self._session.progress:
+            self._session.progress(0, 0, f"{self._mode}, {action} {', '.join(patterns)}")
 
-    def _look(self, model: nn.Module, mode: str, backward: bool, patterns: Patterns) -> list[Finding]:
-        self._announce(f"{mode}, keeping {', '.join(patterns)}")
-        with keep_fp32(model, patterns):
-            return [
-                fault
-                for position, job in enumerate(self._jobs)
-                for fault in self._session.overflows(
-                    dataclasses.replace(job, backward=backward), position, mode
-                )
-            ]
+    def quick(self, patterns: Patterns) -> list[Finding]:
+        """What overflows or raises with these patterns. It takes one run an input, without a reference."""
+        self._announce("keeping", patterns)
+        session, mode, findings = self._session, self._mode, []
+        # An overflow that vanishes on one path may reach a result on another, as only a full check can tell.
+        harmful = {(each.op, each.location) for each in session.report.errors if each.mode == mode}
+        with keep_fp32(self.model, patterns):
+            for position, given in enumerate(self._jobs):
+                job = dataclasses.replace(given, backward=self._backward)
+                tracer = Tracer(job.sites(), mode, session.report.thresholds, session.constants[position])
+                outcome = run(job, mode, tracer)
+                tracer.shadows.clear()
+                anomalies = [
+                    each
+                    for each in tracer.anomalies
+                    if each.kind == "overflow" and each.severity
+                    if each.severity == "error" or (each.site.op, each.site.location) in harmful
+                ]
+                if outcome.exception:
+                    anomalies.append(diagnose(job, outcome, tracer))
+                findings += [each.finding("error", mode, position) for each in anomalies]
+                del outcome  # or its tensors would last through the next run
+        return [finding for finding in findings if not session.is_ignored(finding)]
 
-    def _recheck(self, model: nn.Module, mode: str, patterns: Patterns) -> list[Finding]:
-        """What the user would do: keep, cast the model and the inputs, and check that as it is."""
-        self._announce(f"{mode}, re-checking {', '.join(patterns)}")
-        jobs, dtype = self._jobs, _cast_of(mode)
-        with ExitStack() as undo:
-            undo.enter_context(keep_fp32(model, patterns))
-            if dtype is not None:
-                undo.enter_context(self._state.working_copies(dtype))
-                jobs = [_with_inputs_in(dtype, job) for job in jobs]
-            report = Session(
-                Report(self._report.target, self._report.thresholds),
-                [mode if dtype is None else AS_IS],
-                self._caller,
-                lambda finding: self._is_ignored(dataclasses.replace(finding, mode=mode)),
-                updates=self._updates,
+    def full(self, patterns: Patterns) -> list[Finding]:
+        """The errors after what the user would do: keep, cast the model and the inputs, and check as is."""
+        self._announce("re-checking", patterns)
+        session, jobs, mode = self._session, self._jobs, self._mode
+        with keep_fp32(self.model, patterns), ExitStack() as undo:
+            if self.cast is not None:
+                undo.enter_context(jobs[0].state.working_copies(self.cast))
+                jobs = [_with_inputs_in(self.cast, job) for job in jobs]
+            report = dataclasses.replace(
+                session,
+                report=Report(session.report.target, session.report.thresholds),
+                modes=[mode if self.cast is None else AS_IS],
+                is_ignored=lambda finding: session.is_ignored(dataclasses.replace(finding, mode=mode)),
+                progress=None,
             ).check(jobs)
-        if report.failure is not None:
-            return [Finding("unsupported", "error", mode, "forward", "the target", "", self._caller, "", "")]
-        return report.errors
+        if report.failure is None:
+            return report.errors
+        return [Finding("unsupported", "error", mode, "forward", "the target", "", jobs[0].caller, "", "")]
 
 
-def _cast_of(mode: str) -> torch.dtype | None:
-    dtype = input_dtype(mode)
-    return dtype if dtype in HALF_DTYPES else None
+def is_in(name: str, path: str) -> bool:
+    """Whether the module `name` is the module `path`, or inside it."""
+    return not path or f"{name}.".startswith(f"{path}.")
 
 
 def _with_inputs_in(dtype: torch.dtype, job: Job) -> Job:
@@ -139,5 +102,5 @@ def _with_inputs_in(dtype: torch.dtype, job: Job) -> Job:
             return tensor
         return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
 
-    args, kwargs = copied((job.args, job.kwargs), cast)
+    args, kwargs = copy_nested((job.args, job.kwargs), cast)
     return dataclasses.replace(job, args=args, kwargs=kwargs)

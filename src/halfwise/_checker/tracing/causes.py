@@ -2,16 +2,15 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..._formats import HALF_DTYPES, name_of
 from ..findings import Anomaly, Site, percent
-from ..measures import Distance, Row, all_finite, distance, holds_sentinel, largest
+from ..measures import all_finite, distance, holds_sentinel, largest
 from ..thresholds import Limits, Thresholds
-from .step import Step, pick
+from .step import Result, Step
 
 # A custom operator is a chain of roundings whose length is unknown.
 _CUSTOM_ALLOWANCE = 4
@@ -21,37 +20,7 @@ _JUMP = 4
 UNRELATED = 0.5
 
 _SCALE_LOSS = "raise loss_scale, as a GradScaler would, or use bfloat16"
-IN_FLOAT32 = "compute this step in float32 and cast its result back"
-
-
-@dataclass
-class Result:
-    """One result of a step, beside its shadow."""
-
-    step: Step
-    position: int
-    actual: Tensor
-    true: Tensor
-    gap: Distance
-    row: Row | None = None  # the one row to judge, in place of the whole
-
-    @property
-    def error(self) -> float:
-        return (self.row or self.gap).error
-
-    def error_of(self, values: Tensor, true: Tensor) -> float:
-        return self.row.error_of(values, true) if self.row else distance(values, true).error
-
-    def condition(self, *, all_operands: bool) -> float:
-        return self.step.condition(self.position, self.true, self.row, all_operands=all_operands)
-
-    @property
-    def local(self) -> Tensor | None:
-        return pick(self.step.local, self.position, self.actual)
-
-    @property
-    def exact(self) -> Tensor | None:
-        return pick(self.step.exact, self.position, self.actual)
+_IN_FLOAT32 = "compute this step in float32 and cast its result back"
 
 
 def overflow(site: Site, subject: str, value: float, dtype: torch.dtype, certain: bool = True) -> Anomaly:
@@ -79,7 +48,7 @@ def underflow(site: Site, subject: str, value: float, dtype: torch.dtype, loss: 
         f"{subject} {loss}: the true values are at most {value:.3g}, and {name_of(dtype)} "
         f"loses bits below {facts.tiny:.2g} and ends at {least:.2g}"
     )
-    hint = f"{IN_FLOAT32}; an epsilon must be at least {facts.tiny:.2g}"
+    hint = f"{_IN_FLOAT32}; an epsilon must be at least {facts.tiny:.2g}"
     values = {"value": value, "limit": least}
     return Anomaly("underflow", site, message, _SCALE_LOSS if site.phase == "backward" else hint, values)
 
@@ -89,7 +58,7 @@ def extreme(values: Tensor) -> float:
 
 
 def not_finite(result: Result) -> Anomaly | None:
-    """For a result with an infinity or a NaN."""
+    """Why a result holds an infinity or a NaN, unless its operands already account for that."""
     step, actual = result.step, result.actual
     operands = [step.call.operand(tensor) for tensor in step.call.reals]
     if not result.gap.broken and not all(map(all_finite, operands)):
@@ -134,12 +103,12 @@ def new_not_finite(step: Step, actual: Tensor, bad: Tensor) -> Anomaly:
             for value_of in (step.given, step.true)
         )
         message += f"; one has the operands ({given})" + (f" in place of ({true})" if given != true else "")
-    hint = f"clamp the operand to the inside of the operator's domain, or {IN_FLOAT32}"
+    hint = f"clamp the operand to the inside of the operator's domain, or {_IN_FLOAT32}"
     return Anomaly("nan", step.site, message, hint, {"count": int(bad.sum())})
 
 
 def new_zeros(result: Result) -> Anomaly | None:
-    """Why some values are zero and their shadows are not. It is harmless until they are divided by."""
+    """Why some values are zero and their shadows are not. That is harmless unless they become divisors."""
     actual, true, step = result.actual, result.true, result.step
     if actual.count_nonzero() >= true.count_nonzero():
         return None
@@ -160,7 +129,7 @@ def new_zeros(result: Result) -> Anomaly | None:
 
 
 def beyond_bound(result: Result, limits: Limits) -> Anomaly | None:
-    """The operator against itself in float32, on the operands that it was given."""
+    """Whether the result is further from float32's, on the same operands, than rounding explains."""
     step, actual = result.step, result.actual
     local = result.local
     if local is None or (error := result.error_of(actual, local)) <= limits.operator:
@@ -193,13 +162,13 @@ def beyond_bound(result: Result, limits: Limits) -> Anomaly | None:
 
 
 def _short_sum(result: Result, limits: Limits) -> float:
-    """Fewer than 2 / eps like terms cannot stall a sum, and their roundings add up as a random walk."""
+    """The bound's factor for a sum. Under 2 / eps terms it cannot stall, and errs as a random walk."""
     terms = max((tensor.numel() for tensor in result.step.call.reals), default=0) / result.actual.numel()
     return math.sqrt(terms) / 4 if terms < 2 / limits.eps else 1
 
 
 def _reads_raw_data(result: Result) -> Anomaly | None:
-    """A kernel that takes any memory for float32 is as wrong in float64 as in half."""
+    """Detect a custom kernel that reads any dtype as float32, by its being wrong in float64 too."""
     step = result.step
     if not step.call.traits.custom or (local := result.local) is None:
         return None
@@ -213,9 +182,9 @@ def _reads_raw_data(result: Result) -> Anomaly | None:
 
 
 def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Anomaly | None:
-    step, error, row = result.step, result.error, result.row
+    """Whether an ill-conditioned operator, such as a subtraction that cancels, magnified rounding errors."""
+    step, error, row, worst = result.step, result.error, result.row, result.step.worst
     site_is_forward = step.site.phase == "forward"
-    worst = max((history for _, history in step.histories), key=lambda history: history.error, default=None)
     before = worst.error if worst else 0.0
     if step.blame or error < max(limits.severe, _JUMP * before):
         return None
@@ -246,7 +215,7 @@ def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Ano
 
 
 def lost_integers(step: Step) -> Anomaly | None:
-    """For a cast to an integer dtype. Whole numbers, such as positions, must arrive as they are."""
+    """Detect whole numbers, such as positions, that were rounded in half before a cast to integers."""
     operand = step.call.reals[0]
     given, true = step.given(operand), step.true(operand)
     wrong = given != true
@@ -266,7 +235,7 @@ class Absorptions:
 
     def __init__(self) -> None:
         self._visits: Counter[Site] = Counter()
-        self._lost: dict[Site, float] = {}
+        self._lost: Counter[Site] = Counter()
 
     def test(self, result: Result, limits: Limits, thresholds: Thresholds) -> Anomaly | None:
         step, actual, site = result.step, result.actual, result.step.site
@@ -275,23 +244,20 @@ class Absorptions:
         self._visits[site] += 1
         if self._visits[site] < thresholds.absorptions:
             return None
-        shares = (
-            ((actual == step.call.operand(each)) & (result.true != step.true(each)) & (actual != 0))
-            .sum()
-            .item()
+        stalled = (
+            (actual == step.call.operand(each)) & (result.true != step.true(each)) & (actual != 0)
             for each in step.call.reals
             if each.shape == actual.shape
         )
-        share = max(shares, default=0) / actual.numel()
         # Any sum loses the odd small term. One that stalls loses most.
-        if share < 0.5:
+        if not any(2 * int(each.sum()) >= actual.numel() for each in stalled):
             return None
-        self._lost[site] = count = self._lost.get(site, 0) + 1
+        self._lost[site] = count = self._lost[site] + 1
         if count < thresholds.absorptions or result.gap.error < limits.severe:
             return None
         value, true = largest(actual), largest(result.true)
         message = (
-            f"{count:.0f} updates so far were too small to change a {name_of(actual.dtype)} value, "
+            f"{count} updates so far were too small to change a {name_of(actual.dtype)} value, "
             f"which stalls at {value:.4g} when it should be {true:.4g}"
         )
         hint = "keep the running value in float32, or use one reduction such as sum or cumsum"

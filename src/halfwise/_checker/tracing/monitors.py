@@ -1,4 +1,4 @@
-"""The tests that remember earlier operators: of autocast's dtypes, and of what becomes of an overflow."""
+"""Tests that span several operators: of autocast's dtypes, and of what becomes of an overflow."""
 
 import torch
 from torch import Tensor
@@ -13,21 +13,22 @@ from .step import Step, pick
 
 
 class AutocastMonitor:
+    """Finds the operators that ignore autocast's dtype."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._in_half: tuple[int, int] | None = None  # the last call from Python that touched half values
         self._pinned: set[tuple[str, Location]] = set()  # the forward calls that used the other half dtype
 
     def test(self, call: Call, site: Site, sites: Sites, results: list[Tensor]) -> Anomaly | None:
-        if any(operand.dtype in HALF_DTYPES for operand in call.reals) or self._dtype in (
-            x.dtype for x in results
-        ):
+        given, made = {each.dtype for each in call.reals}, {each.dtype for each in results}
+        if given.intersection(HALF_DTYPES) or self._dtype in made:
             self._in_half = sites.instruction
         wanted = name_of(self._dtype)
-        other = next((each.dtype for each in results if each.dtype in set(HALF_DTYPES) - {self._dtype}), None)
+        other = next(iter(made.intersection(HALF_DTYPES) - {self._dtype}), None)
         if other and site.phase == "forward":
             self._pinned.add((site.module, (sites.function or site).location))
-        if other and not any(operand.dtype is other for operand in call.reals):
+        if other and other not in given:
             if site.phase == "forward":
                 message = f"it makes {name_of(other)} values under {wanted} autocast"
                 hint = "unless that is meant, take the dtype from torch.get_autocast_dtype or from the input"
@@ -40,11 +41,7 @@ class AutocastMonitor:
         heavy = (call.traits.product or call.traits.custom) and len(matrices) > 1
         # A function that takes half operands and widens them itself has followed autocast.
         heavy &= sites.instruction != self._in_half
-        if (
-            heavy
-            and site.phase == "forward"
-            and {each.dtype for each in matrices + results} == {torch.float32}
-        ):
+        if heavy and site.phase == "forward" and made | {each.dtype for each in matrices} == {torch.float32}:
             message = f"it stays in float32 under {wanted} autocast"
             hint = "unless that is meant, cast its inputs with hw.amp.autocast_function or register_autocast"
             return Anomaly("autocast", site, message, hint, severity="note")

@@ -35,9 +35,7 @@ class _Shadow:
 
 class Shadows:
     def __init__(self) -> None:
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, _Shadow]()
 
     def _find(self, tensor: Tensor) -> _Shadow | None:
         shadow = self._by_storage.get(tensor.untyped_storage())
@@ -54,7 +52,7 @@ class Shadows:
         return None if shadow is None else _window(shadow.values, tensor)
 
     def write(self, tensor: Tensor, values: Tensor, history: History) -> None:
-        """`values` may be taken over, so the caller must not change them afterwards."""
+        """Set the tensor's shadow. `values` may be kept as is, so the caller must not change them later."""
         dtype, capacity = wider(tensor.dtype), _capacity(tensor)
         whole = tensor.numel() == capacity
         if whole and (values.dtype, values.stride(), _capacity(values)) == (dtype, tensor.stride(), capacity):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 from ..._formats import HALF_DTYPES
 from ..._internals import flags
 from ..findings import Anomaly, Site
-from ..measures import Row, share_unlike, trimmed_change
-from ..running.calls import Call, is_discrete, is_real, wider
+from ..measures import Distance, Row, distance, share_unlike, trimmed_difference
+from ..running.calls import Call, ValueOf, is_discrete, is_real, wider
 from .shadows import History, Shadows
 
 # The relative change by which conditioning is measured. It is far above float32's rounding, and too small
@@ -33,6 +33,7 @@ class Step:
             (tensor, history) for tensor in call.reals if (history := shadows.history(tensor))
         ]
         self.blame: frozenset[Anomaly] = frozenset().union(*(history.blame for _, history in self.histories))
+        self.worst = max((history for _, history in self.histories), key=lambda x: x.error, default=None)
 
     def given(self, tensor: Tensor) -> Tensor:
         return self.call.operand(tensor).to(wider(tensor.dtype))
@@ -41,9 +42,7 @@ class Step:
         values = self._shadows.values(tensor)
         return self.given(tensor) if values is None else values
 
-    def repeat(
-        self, value_of: Callable[[Tensor], Tensor], dtype: torch.dtype = torch.float32
-    ) -> list[Any] | None:
+    def repeat(self, value_of: ValueOf, dtype: torch.dtype = torch.float32) -> list[Any] | None:
         if not self.rounds_operands:
             return self.call.repeat(value_of, dtype)
         with flags.requested("ieee"):
@@ -64,11 +63,6 @@ class Step:
         """The results in float64 for the actual operands."""
         return self.repeat(lambda tensor: self.call.operand(tensor).double(), torch.float64)
 
-    def with_only(self, blame: frozenset[Anomaly]) -> list[Any] | None:
-        """The results if no operands were wrong but those that have this blame."""
-        wrong = {id(tensor) for tensor, history in self.histories if history.blame == blame}
-        return self.repeat(lambda tensor: self.given(tensor) if id(tensor) in wrong else self.true(tensor))
-
     def would_differ(self, results: list[Any]) -> bool:
         """Whether an integer or boolean result would be another for the true operands.
 
@@ -79,23 +73,59 @@ class Step:
             return False
         return any(share_unlike(results[at], true[at]) for at in positions)
 
-    def condition(self, position: int, true: Tensor, row: Row | None, *, all_operands: bool) -> float:
-        """By what factor a result magnifies random relative changes in all operands, or the inexact ones."""
+
+@dataclass
+class Result:
+    """One result of a step, beside its shadow."""
+
+    step: Step
+    position: int
+    actual: Tensor
+    true: Tensor
+    gap: Distance
+    row: Row | None = None  # the one row to judge, in place of the whole
+
+    @property
+    def error(self) -> float:
+        return (self.row or self.gap).error
+
+    def error_of(self, values: Tensor, true: Tensor) -> float:
+        return self.row.error_of(values, true) if self.row else distance(values, true).error
+
+    @property
+    def local(self) -> Tensor | None:
+        return pick(self.step.local, self.position, self.actual)
+
+    @property
+    def exact(self) -> Tensor | None:
+        return pick(self.step.exact, self.position, self.actual)
+
+    def error_from(self, blame: frozenset[Anomaly]) -> float:
+        """The error if no operands were wrong but those that have this blame. Infinite if it is unknown."""
+        step = self.step
+        wrong = {id(tensor) for tensor, history in step.histories if history.blame == blame}
+        results = step.repeat(lambda tensor: step.given(tensor) if id(tensor) in wrong else step.true(tensor))
+        alone = pick(results, self.position, self.true)
+        return math.inf if alone is None else self.error_of(alone, self.true)
+
+    def condition(self, *, all_operands: bool) -> float:
+        """By what factor the result magnifies random relative changes in all operands, or inexact ones."""
+        step, true, row = self.step, self.true, self.row
+        at, size = (row.position, row.size) if row else ((), distance(true, true).size)
         generator = torch.Generator().manual_seed(_SEED)
 
         def perturbed(by: float, tensor: Tensor) -> Tensor:
-            values = self.true(tensor)
-            change = torch.randn(values.shape, generator=generator, dtype=torch.float32, device="cpu").to(
-                values
-            )
-            if not all_operands:
-                change *= values != self.given(tensor)
+            values = step.true(tensor)
+            noise = torch.randn(values.shape, generator=generator, dtype=torch.float32, device="cpu")
+            change = noise.to(values) * (True if all_operands else values != step.given(tensor))
             return torch.empty_like(values).copy_(values * (1 + by * change))
 
         def response(by: float) -> float:
             # The cache changes an operand that is given twice alike.
-            changed = pick(self.repeat(functools.cache(functools.partial(perturbed, by))), position, true)
-            return _DELTA if changed is None else (row.change_of if row else trimmed_change)(changed, true)
+            results = step.repeat(functools.cache(functools.partial(perturbed, by)))
+            if (changed := pick(results, self.position, true)) is None:
+                return _DELTA
+            return trimmed_difference(changed[at], true[at]) / size if size else math.inf
 
         def trial() -> float:
             if row is None:
@@ -127,7 +157,9 @@ def redo_in_one_thread(step: Step, results: dict[int, Tensor]) -> None:
         return
     terms = max((tensor.numel() for tensor in call.reals), default=0)
     sums = {at: each for at, each in results.items() if each.numel() * _TERMS <= terms}
-    if not any(_is_misrounded(step, at, each) for at, each in sums.items()):
+    halves = ((x, pick(step.local, at, x)) for at, x in sums.items() if x.dtype in HALF_DTYPES)
+    # Another order of a float32 sum changes only the odd rounding.
+    if not any(local is not None and 4 * (x != local.to(x.dtype)).sum() > x.numel() for x, local in halves):
         return
     torch.set_num_threads(1)
     try:
@@ -136,10 +168,3 @@ def redo_in_one_thread(step: Step, results: dict[int, Tensor]) -> None:
         torch.set_num_threads(threads)
     for at, each in sums.items():
         each.copy_(alone[at])
-
-
-def _is_misrounded(step: Step, position: int, actual: Tensor) -> bool:
-    if actual.dtype not in HALF_DTYPES or (local := pick(step.local, position, actual)) is None:
-        return False
-    # Another order of a float32 sum changes only the odd rounding.
-    return 4 * int((actual != local.to(actual.dtype)).sum()) > actual.numel()

@@ -3,41 +3,39 @@
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ... import precision
 from ..._formats import HALF_DTYPES, name_of
 from ..._internals import dispatch, operators
-from ...precision._names import Settings
+from ...precision._names import SETTINGS, Settings
 from ..findings import Anomaly, Location, Phase, Site, percent
 from ..measures import all_finite, damaged_row, distance, holds_sentinel, largest
 from ..running.calls import Call, is_real, wider
 from ..running.observer import Observer
-from ..running.reference import CONSTANT, REINTERPRET
+from ..running.reference import CONSTANT, REINTERPRET, Constants
+from ..running.runs import AS_IS
 from ..running.sites import Sites
 from ..running.state import WorkingCopy
 from ..thresholds import Thresholds
 from . import causes
-from .causes import Result
+from .causes import Absorptions, amplification, beyond_bound, extreme, overflow, underflow
 from .monitors import AutocastMonitor, OverflowMonitor
 from .shadows import History, Shadows
-from .step import Step, pick, redo_in_one_thread
+from .step import Result, Step, pick, redo_in_one_thread
 
 
 class Tracer(Observer):
-    def __init__(
-        self,
-        sites: Sites,
-        settings: Settings,
-        eps: float,
-        thresholds: Thresholds,
-        constants: Mapping[Location, list[Tensor]],
-    ) -> None:
+    def __init__(self, sites: Sites, mode: str, thresholds: Thresholds, constants: Constants) -> None:
         super().__init__(sites)
-        self.shadows = Shadows()
+        if mode in (AS_IS, "ieee"):
+            settings, eps = Settings(), torch.finfo(torch.float16).eps  # until bfloat16 is met
+        else:
+            settings, eps = SETTINGS[mode], precision.mode(mode).eps
+        self.mode, self.shadows = mode, Shadows()
         self.thresholds, self.limits = thresholds, thresholds.limits(eps)
         self.anomalies: dict[Anomaly, None] = {}  # in order
         self.escaped: set[Anomaly] = set()  # those that reached a Python number or an integer
@@ -50,10 +48,9 @@ class Tracer(Observer):
         self.first_opaque: Site | None = None  # a custom function or operator that was given half values
         self.first_nan: Anomaly | None = None  # even one that float32 shares
         self.reinterpreted: Anomaly | None = None
-        self._settings = settings
         self._rounds_products = settings.products is not None
         self._autocast = AutocastMonitor(settings.autocast_dtype) if settings.autocast_dtype else None
-        self._absorptions = causes.Absorptions()
+        self._absorptions = Absorptions()
         self._overflows = OverflowMonitor()
         self._constants = constants
         self._constants_made: Counter[Location] = Counter()
@@ -75,21 +72,20 @@ class Tracer(Observer):
         call.keep_operands()
         for tensor in call.reals:
             self._test_cast(tensor, site)
-        random_state = torch.get_rng_state() if traits.custom else None
+        rng_state = torch.get_rng_state() if traits.custom else None
         returned = self.execute(call, site)
-        drew = traits.random or (
-            random_state is not None and not torch.equal(random_state, torch.get_rng_state())
-        )
+        drew = traits.random or (rng_state is not None and not torch.equal(rng_state, torch.get_rng_state()))
         step = Step(call, site, self.shadows, self._rounds_products)
-        results = {
-            at: each for at, each in enumerate(call.results(returned)) if is_real(each) and each.numel()
-        }
+        every = call.results(returned)
+        results = {at: each for at, each in enumerate(every) if is_real(each) and each.numel()}
         if not results and call.op in (operators.ITEM, operators.CAST):
             self.escaped |= step.blame
-            if step.histories and _is_integer(call.kwargs.get("dtype")):
+            dtype = call.kwargs.get("dtype")
+            is_integer = dtype and not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
+            if step.histories and is_integer:
                 self._record(causes.lost_integers(step))
         repeat = traits.repeatable and not drew
-        misled = repeat and bool(step.blame) and step.would_differ(call.results(returned))
+        misled = repeat and bool(step.blame) and step.would_differ(every)
         if repeat and site.phase == "backward":
             redo_in_one_thread(step, results)
         elif misled:
@@ -118,12 +114,10 @@ class Tracer(Observer):
                 true = pick(step.shadow, position, actual) if repeat else None
             else:
                 true = None if all_finite(actual) or not repeat else actual.clone()
-            history = (
-                None
-                if true is None
-                else self._judge(Result(step, position, actual, true, distance(actual, true)))
-            )
-            if true is None and step.blame and not step.call.traits.random:
+            history = None
+            if true is not None:
+                history = self._judge(Result(step, position, actual, true, distance(actual, true)))
+            elif step.blame and not step.call.traits.random:
                 true, history = actual.to(wider(actual.dtype), copy=True), History(blame=step.blame)
             judged.append((actual, true, history))
         # Only now, since the tests read the shadows of operands that were overwritten.
@@ -148,18 +142,15 @@ class Tracer(Observer):
                 self.first_nan = causes.new_not_finite(step, result.actual, nans)
         if anomaly is None and not gap.broken and error > min(limits.operator, limits.visible):
             anomaly = (
-                causes.beyond_bound(result, limits)
-                or causes.amplification(result, limits, self.thresholds)
+                beyond_bound(result, limits)
+                or amplification(result, limits, self.thresholds)
                 or self._absorptions.test(result, limits, self.thresholds)
             )
-        row = None
-        if step.blame or (anomaly is None and site.phase == "forward"):
-            row = damaged_row(result.actual, result.true, gap, limits.severe)
+        by_row = step.blame or (anomaly is None and site.phase == "forward")
+        row = damaged_row(result.actual, result.true, gap, limits.severe) if by_row else None
         in_row = dataclasses.replace(result, row=row) if row else None
         if in_row and anomaly is None and not step.blame:
-            anomaly = causes.beyond_bound(in_row, limits) or causes.amplification(
-                in_row, limits, self.thresholds
-            )
+            anomaly = beyond_bound(in_row, limits) or amplification(in_row, limits, self.thresholds)
         if anomaly and anomaly.site is site and anomaly.kind != "unsupported" and step.call.traits.custom:
             self._look_inside(step.call, anomaly)
         self._record(anomaly)
@@ -180,10 +171,11 @@ class Tracer(Observer):
                 self.first_severe.setdefault(site.phase, site)
 
     def _look_inside(self, call: Call, anomaly: Anomaly) -> None:
-        """A faulty custom operator may be made of PyTorch's, and then the first of those to fail says why."""
+        """Trace the PyTorch operators inside a faulty custom one, and report the first of them that fails."""
         if call.written or not all(tensor.is_cpu for tensor in call.tensors):
             return
-        inner = Tracer(Sites({}, anomaly.site.location), self._settings, self.limits.eps, self.thresholds, {})
+        inner = Tracer(Sites({}, anomaly.site.location), self.mode, self.thresholds, {})
+        inner.limits = self.limits
         with contextlib.suppress(Exception), inner:
             dispatch.cpu_kernel(call.op)(*call.args, **call.kwargs)
         faults = (each for each in inner.anomalies if each.kind != "autocast" and each.severity != "note")
@@ -194,11 +186,8 @@ class Tracer(Observer):
 
     def _rounded_at(self, result: Result) -> Site | None:
         step = result.step
-        if result.actual.dtype in HALF_DTYPES or not step.histories:
-            return step.site
-        if step.rounds_operands and step.call.traits.product:
-            return step.site
-        return max((history for _, history in step.histories), key=lambda history: history.error).rounded_at
+        rounds = result.actual.dtype in HALF_DTYPES or (step.rounds_operands and step.call.traits.product)
+        return step.site if rounds or step.worst is None else step.worst.rounded_at
 
     def _inherited(self, result: Result) -> frozenset[Anomaly]:
         """The blame of those operands whose errors would show in the result by themselves."""
@@ -210,31 +199,22 @@ class Tracer(Observer):
         if error < self.limits.visible:
             return frozenset()
         blames = {history.blame for _, history in step.histories}
-        if len(blames) == 1 and len(step.histories) == len(step.call.reals):
-            kept, blames = step.blame, set()
-        else:
-            kept = frozenset()
-        for blame in filter(None, blames):
-            alone = pick(step.with_only(blame), result.position, result.true)
-            if alone is None or result.error_of(alone, result.true) >= max(self.limits.visible, error / 4):
-                kept |= blame
+        kept = step.blame
+        if len(blames) > 1 or len(step.histories) < len(step.call.reals):
+            least = max(self.limits.visible, error / 4)
+            kept = frozenset().union(*(each for each in blames if each and result.error_from(each) >= least))
         kept = frozenset(each for each in kept if error >= each.harmless_below)
         # An infinity that was no fault in itself has now gone, as a mask's does in a softmax.
         return frozenset(each for each in kept if each.kind != "overflow" or each.severity)
 
     def _inherited_with_infinities(self, result: Result) -> frozenset[Anomaly]:
-        """An operand that is not finite spoils the result, which says nothing against the other operands."""
+        """The blame of the operands that are not finite, and of the others only if their own errors show."""
         step = result.step
-        spoilt = (
-            history.blame for each, history in step.histories if not all_finite(step.call.operand(each))
-        )
+        spoilt = (history.blame for x, history in step.histories if not all_finite(step.call.operand(x)))
         if not (kept := frozenset[Anomaly]().union(*spoilt)):
             return step.blame
-        for blame in {history.blame for _, history in step.histories if not history.blame <= kept}:
-            alone = pick(step.with_only(blame), result.position, result.true)
-            if alone is None or result.error_of(alone, result.true) >= self.limits.visible:
-                kept |= blame
-        return kept
+        others = {history.blame for _, history in step.histories if not history.blame <= kept}
+        return kept.union(*(each for each in others if result.error_from(each) >= self.limits.visible))
 
     def _record(self, anomaly: Anomaly | None) -> None:
         if anomaly:
@@ -250,14 +230,13 @@ class Tracer(Observer):
                 self._add_cast("the constant", tensor, earlier[position])
                 self._test_cast(tensor, site._replace(op="torch.tensor"))
         elif call.op is REINTERPRET and call.args[1].itemsize == 4 and self.reinterpreted is None:
-            message = (
-                f"it reads {name_of(tensor.dtype)} data as {name_of(call.args[1])}, which is twice as wide"
-            )
+            narrow, wide = name_of(tensor.dtype), name_of(call.args[1])
+            message = f"it reads {narrow} data as {wide}, which is twice as wide"
             hint = "this code assumes float32 data; call .float() first"
             self.reinterpreted = Anomaly("unsupported", site, message, hint)
 
     def _test_cast(self, tensor: Tensor, site: Site) -> None:
-        """An input or weight is cast before the run, so what that cost it is put down to its first use."""
+        """Test an input or weight for what its cast lost. That was before the run, so blame its first use."""
         history = self.shadows.history(tensor)
         if history is None or not history.untested_cast:
             return
@@ -269,22 +248,12 @@ class Tracer(Observer):
         history.error, history.rounded_at, anomaly = gap.error, site, None
         if gap.broken:
             lost = true[whole.isinf() & true.isfinite()]
-            anomaly = causes.overflow(
-                site, name, causes.extreme(lost), tensor.dtype, not holds_sentinel(lost)
-            )
+            anomaly = overflow(site, name, extreme(lost), tensor.dtype, not holds_sentinel(lost))
         elif gap.error >= self.limits.severe:
-            anomaly = causes.underflow(
-                site, name, largest(true), tensor.dtype, f"is off by {percent(gap.error)}"
-            )
+            anomaly = underflow(site, name, largest(true), tensor.dtype, f"is off by {percent(gap.error)}")
         elif whole.count_nonzero() < true.count_nonzero():
             value = largest(true[whole == 0])
-            history.zeroed_by = causes.underflow(
-                site, name, value, tensor.dtype, "has values flushed to zero"
-            )
+            history.zeroed_by = underflow(site, name, value, tensor.dtype, "has values flushed to zero")
         if anomaly:
             self._record(anomaly)
             history.blame = frozenset({anomaly})
-
-
-def _is_integer(dtype: torch.dtype | None) -> bool:
-    return dtype is not None and not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
