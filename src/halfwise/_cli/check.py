@@ -13,15 +13,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from .._checker import Report, check
-from .._checker.api import mode_names
-from .._checker.ignore import matcher
+from .._checker.api import matcher, mode_names
+from .._checker.output.text import printable
 from .._checker.session import Progress as OnProgress
-from .._checker.wording import printable
 from . import factory, hub
-from .factory import WrongCall
+from .factory import UsageError
 from .outputs import Outputs
 
-_CLEAN, _ERRORS, _WRONG_CALL, _INTERRUPTED = 0, 1, 2, 130
+_CLEAN, _ERRORS, _USAGE_ERROR, _INTERRUPTED = 0, 1, 2, 130
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -35,7 +34,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             report = _run(options)
         outputs.deliver(report)
-    except WrongCall as error:
+    except UsageError as error:
         _refuse(str(error))
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
@@ -45,29 +44,30 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         )
     except Exception:  # Python's own status would say that errors were found
         print(*map(printable, traceback.format_exc().rstrip().split("\n")), sep="\n", file=sys.stderr)
-        sys.exit(_WRONG_CALL)
+        sys.exit(_USAGE_ERROR)
     sys.exit(_CLEAN if report.ok else _ERRORS)
 
 
 def _refuse(message: str) -> NoReturn:
     print(printable(f"halfwise check: {message}"), file=sys.stderr)
-    sys.exit(_WRONG_CALL)
+    sys.exit(_USAGE_ERROR)
 
 
 def _describe(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (FILE.py:FACTORY | MODULE:FACTORY | --hf MODEL) [option ...]"
     parser.epilog = "The exit status is 0 if the target is clean, 1 if it has errors, and 2 for a wrong call."
     add = parser.add_argument
+    turns_off: dict[str, Any] = {"action": "store_false", "default": None}  # None leaves it to the factory
     add(
         "factory", nargs="?", help="a function that returns (target, args), or a dict of hw.check's arguments"
     )
     add("--modes", action="append", metavar="MODE,...", help="by default, all but ieee and as-is")
-    add("--no-backward", action="store_true", help="check forward alone")
+    add("--no-backward", dest="backward", **turns_off, help="check forward alone")
     add("--ignore", action="append", metavar="RULE", help="a kind, a pattern, or kind=overflow,mode=float16")
     add("--loss-scale", type=float, metavar="SCALE", help="multiply the loss, as a GradScaler does")
     add("--optimizer", metavar="NAME", help="take a step with this class of torch.optim, such as AdamW")
     add("--lr", type=float, help="its learning rate")
-    add("--no-suggest", action="store_true", help="do not search for modules to keep in float32")
+    add("--no-suggest", dest="suggest", **turns_off, help="do not search for modules to keep in float32")
     add("--json", metavar="FILE", help="write the report as JSON; - is the standard output")
     add("--html", metavar="FILE", help="write the report as one page; - is the standard output")
     add("-q", "--quiet", action="store_true", help="show no progress")
@@ -82,34 +82,28 @@ def _describe(parser: argparse.ArgumentParser) -> None:
 def _validate(options: argparse.Namespace) -> None:
     """Refuse options that do not go together."""
     if (options.factory is None) == (options.hf is None):
-        raise WrongCall("give one of FILE.py:FACTORY, MODULE:FACTORY and --hf MODEL; see --help")
+        raise UsageError("give one of FILE.py:FACTORY, MODULE:FACTORY and --hf MODEL; see --help")
     if options.hf is None and (options.text or options.image or options.audio or options.plain_cast):
-        raise WrongCall(
+        raise UsageError(
             "--text, --image, --audio and --plain-cast go with --hf; a factory makes its own inputs"
         )
     if options.lr is not None and options.optimizer is None:
-        raise WrongCall("--lr needs --optimizer, such as --optimizer AdamW")
-    if options.optimizer is not None and options.no_backward:
-        raise WrongCall("--optimizer needs gradients; leave out --no-backward")
+        raise UsageError("--lr needs --optimizer, such as --optimizer AdamW")
+    if options.optimizer is not None and options.backward is False:
+        raise UsageError("--optimizer needs gradients; leave out --no-backward")
 
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `check` that the command line gives."""
-    given: dict[str, Any] = {}
+    given = {name: getattr(options, name) for name in ("backward", "suggest", "loss_scale")}
     with _arguments_refused():
         if options.modes:
             given["modes"] = mode_names([name.strip() for each in options.modes for name in each.split(",")])
         if options.ignore:
             matcher(given.setdefault("ignore", [_rule(each) for each in options.ignore]))
-    if options.no_backward:
-        given["backward"] = False
-    if options.no_suggest:
-        given["suggest"] = False
-    if options.loss_scale is not None:
-        given["loss_scale"] = options.loss_scale
     if options.optimizer is not None:
         given["optimizer"] = _optimizer(options.optimizer, options.lr)
-    return given
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _rule(text: str) -> str | dict[str, str]:
@@ -127,22 +121,22 @@ def _optimizer(name: str, rate: float | None) -> Any:
     }
     found = next((each for key, each in classes.items() if key.lower() == name.lower()), None)
     if found is None:
-        raise WrongCall(f"cannot check the optimizer {name!r}; choose from {', '.join(sorted(classes))}")
+        raise UsageError(f"cannot check the optimizer {name!r}; choose from {', '.join(sorted(classes))}")
     if rate is not None and not 0 < rate < float("inf"):
-        raise WrongCall(f"--lr must be positive and finite, but is {rate}")
+        raise UsageError(f"--lr must be positive and finite, but is {rate}")
     settings: dict[str, Any] = {} if rate is None else {"lr": rate}
     return functools.partial(found, **settings)
 
 
 @contextlib.contextmanager
 def _arguments_refused() -> Iterator[None]:
-    """`check` names itself in the errors that are its caller's mistakes."""
+    """Turn `check`'s errors about its arguments, which start with its name, into usage errors."""
     try:
         yield
     except (TypeError, ValueError) as error:
         if not str(error).startswith("check: "):
             raise
-        raise WrongCall(str(error).removeprefix("check: ")) from None
+        raise UsageError(str(error).removeprefix("check: ")) from None
 
 
 def _run(options: argparse.Namespace) -> Report:
@@ -152,12 +146,11 @@ def _run(options: argparse.Namespace) -> Report:
         if options.hf is None:
             arguments, caller = factory.load(options.factory)
         else:
-            inputs = hub.Inputs(options.text, options.image, options.audio)
+            inputs = {"text": options.text, "image": options.image, "audio": options.audio}
             arguments, caller = hub.load(options.hf, inputs, options.plain_cast), f"{options.hf}:0"
-        if "ignore" in overrides and arguments.get("ignore") is not None:
-            with _arguments_refused():
-                overrides["ignore"].append(matcher(arguments["ignore"]))
         with _arguments_refused():
+            if "ignore" in overrides and arguments.get("ignore") is not None:
+                overrides["ignore"].append(matcher(arguments["ignore"]))
             report = check(**{**arguments, **overrides}, _progress=tell, _caller=caller)
     if options.hf is not None:
         report.target = options.hf

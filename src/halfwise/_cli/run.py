@@ -1,4 +1,8 @@
-"""`halfwise run`."""
+"""`halfwise run`: a program with halfwise enabled, in it and in the Python processes that it starts.
+
+Those, such as torchrun's workers, inherit two variables: HALFWISE_RUN says what to do, and PYTHONPATH leads
+to `startup/sitecustomize.py`.
+"""
 
 import argparse
 import builtins
@@ -12,7 +16,10 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from . import inherit
+from .._accelerate import enable
+
+_VARIABLE = "HALFWISE_RUN"
+_STARTUP = str(Path(__file__).absolute().with_name("startup"))
 
 
 def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -31,7 +38,7 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     if not options.is_module and not os.path.exists(path) and (command := _find_command(program)):
         program = path = command
     sys.argv = [program, *arguments[ours:]]
-    inherit.start(options.report)
+    _start(options.report)
     if options.is_module:
         _put_first_on_path(os.getcwd())
         if (spec := _find_module(program)) is None:
@@ -58,12 +65,12 @@ def main(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
 
 def _names_program(word: str) -> bool:
-    """As with Python, a module's name may follow `-m` without a space."""
+    """Whether this argument is the program's name. As with Python, it may follow `-m` without a space."""
     return not word.startswith("-") or (word.startswith("-m") and word != "-m")
 
 
 def _put_first_on_path(entry: str, even_if_safe: bool = False) -> None:
-    """In place of the command's own folder. Under `-P` or `-I`, Python has put none there."""
+    """Replace the command's own folder on `sys.path`. Under `-P` or `-I`, Python has put none there."""
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = entry
     elif even_if_safe:
@@ -71,7 +78,7 @@ def _put_first_on_path(entry: str, even_if_safe: bool = False) -> None:
 
 
 def _run_as_main(code: CodeType, **attributes: Any) -> None:
-    """For good, unlike `runpy`: an exit handler or a thread may yet pickle one of the program's classes."""
+    """Run as `__main__`, which stays, unlike with `runpy`: an exit handler may yet pickle its classes."""
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module).update(attributes, __builtins__=builtins)
     exec(code, vars(module))
@@ -97,3 +104,25 @@ def _find_module(name: str) -> Any:
     if spec is not None and spec.submodule_search_locations is not None:
         return _find_module(f"{name}.__main__")
     return spec if spec is not None and spec.has_location else None
+
+
+def _start(with_report: bool) -> None:
+    _enable(with_report, is_child=False)
+    if with_report or not os.environ.get(_VARIABLE):
+        os.environ[_VARIABLE] = "report" if with_report else "enable"
+    path = os.environ.get("PYTHONPATH", "")
+    if path.split(os.pathsep)[0] != _STARTUP:
+        os.environ["PYTHONPATH"] = _STARTUP + os.pathsep + path if path else _STARTUP
+
+
+def start_in_child() -> None:
+    if wanted := os.environ.get(_VARIABLE):
+        _enable(wanted == "report", is_child=True)
+
+
+def _enable(with_report: bool, is_child: bool) -> None:
+    if with_report:
+        from . import report  # a run without one rests on none of its private PyTorch names
+
+        report.start(is_child)
+    enable()
