@@ -33,9 +33,33 @@ def test_forward_and_backward(ours, theirs, shapes):
     assert flops(ours, shapes, torch.bfloat16) == flops(theirs, shapes, torch.float32) > 0
 
 
-def test_with_the_counter_imported_first():
+@pytest.mark.parametrize("imports", ["torch.utils.flop_counter, halfwise", "halfwise"])
+def test_the_first_call_counts_whichever_is_imported_first(imports):
+    """In inference mode and through `torch.ops`, as in an exported graph, no public function is called."""
+    run_python(f"""
+        import {imports}, torch
+        from torch.utils.flop_counter import FlopCounterMode, flop_registry
+        a, b = torch.ones(2, 3), torch.ones(3, 4)
+        with torch.inference_mode(), FlopCounterMode(display=False) as outer:
+            with FlopCounterMode(display=False) as inner:
+                torch.ops.halfwise.matmul(a, b)
+        assert outer.get_total_flops() == inner.get_total_flops() == 48
+        assert torch.ops.halfwise.matmul in flop_registry  # where Inductor's estimates look
+    """)
+
+
+def test_the_users_own_formula_wins():
+    mapping = {torch.ops.halfwise.matmul: lambda *shapes, out_shape: 7}
+    with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
+        hw.matmul(torch.ones(2, 3), torch.ones(3, 4))
+    assert counter.get_total_flops() == 7
+
+
+def test_importing_halfwise_adds_no_import_hook_and_nothing_slow():
     run_python("""
-        import torch.utils.flop_counter, halfwise
-        formula = torch.utils.flop_counter.flop_registry[torch.ops.halfwise.matmul]
-        assert formula(torch.ones(2, 3), torch.ones(3, 4), out_val=torch.ones(2, 4)) == 48
+        import sys, torch
+        finders, modules = list(sys.meta_path), set(sys.modules)
+        import halfwise
+        assert sys.meta_path == finders
+        assert not {"triton", "torch._dynamo", "torch.utils.flop_counter"} & (set(sys.modules) - modules)
     """)

@@ -1,12 +1,16 @@
 """Dispatch modes, function modes and the profiler, through which code can watch every call."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch._library import simple_registry
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from .operators import OpOverload
 
 _CPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU
 
@@ -45,6 +49,30 @@ def is_watched() -> bool:
 
 def function_modes() -> list[Any]:
     return _get_current_function_mode_stack()
+
+
+def count_flops(op: OpOverload, formula: Callable[..., int]) -> None:
+    """Give `FlopCounterMode` a formula, once `op` meets a dispatch mode. Importing it would import Triton.
+
+    Before an operator goes to a mode, PyTorch looks for a rule for that mode's class. The hook is there.
+    """
+    rules: Any = simple_registry.singleton.find(op.name()).torch_dispatch_rules
+    find_rule, packet = rules.find, op.overloadpacket
+
+    def register_and_find_rule(mode_class: type) -> Any:
+        if "torch.utils.flop_counter" not in sys.modules:
+            return find_rule(mode_class)
+        from torch.utils.flop_counter import _FlopCounterMode, flop_registry, shape_wrapper
+
+        registered = flop_registry.setdefault(packet, shape_wrapper(formula))
+
+        def count(mode: Any, *call: Any) -> Any:
+            mode.counter.flop_registry.setdefault(packet, registered)  # it copied the registry earlier
+            return mode.__torch_dispatch__(*call)
+
+        return find_rule(mode_class) or (count if issubclass(mode_class, _FlopCounterMode) else None)
+
+    rules.find = register_and_find_rule
 
 
 def profiled_as_products(count: int, rows: int, depth: int, columns: int) -> AbstractContextManager[object]:

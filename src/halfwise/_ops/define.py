@@ -13,7 +13,7 @@ import torch
 from torch.overrides import has_torch_function
 
 from .. import _compile_cache
-from .._internals import autograd, dispatch, operators
+from .._internals import autograd, dispatch, interception, operators
 from .._internals.operators import OpOverload
 from .._internals.subclasses import all_plain
 
@@ -49,12 +49,14 @@ def define_operator(
     vmap: Callable[..., Any],
     dense_cpu_kernel: Callable[..., Any] | None = None,
     unused_by_backward: Callable[..., Sequence[int]] | None = None,
+    flops: Callable[..., int] | None = None,
     tags: Sequence[torch.Tag] = (),
 ) -> OpOverload:
     """Define `torch.ops.halfwise.<name>`. The schema has no keyword-only arguments and mutates nothing.
 
     `unused_by_backward` takes the arguments. It gives the places of those saved tensors that are not needed
-    for the gradients of the arguments that require one.
+    for the gradients of the arguments that require one. `flops` takes them with shapes in place of tensors,
+    and `out_shape`.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op: OpOverload = getattr(torch.ops.halfwise, name).default
@@ -70,6 +72,8 @@ def define_operator(
             dispatch.register_kernel(_library, name, _materialising_kernel(op), key)
     torch.library.register_fake(op, _fake_kernel(fake), lib=_library)
     torch.library.register_vmap(op, vmap, lib=_library)
+    if flops:
+        interception.count_flops(op, flops)
     return op
 
 

@@ -9,7 +9,6 @@ from .._backends import products
 from .._backends.reference import products as reference
 from ..amp import register_autocast
 from .define import define_operator, total
-from .flops import count_flops
 from .matmul import mapped_product, product_flops, product_gradients, unused_factors
 
 
@@ -72,6 +71,6 @@ linear_op = define_operator(
     derivatives=_Derivatives(),
     vmap=lambda info, dims, *arguments: (mapped_linear(dims, *arguments), 0),
     unused_by_backward=unused_factors,
+    flops=product_flops,
 )
 register_autocast(linear_op)
-count_flops(linear_op, product_flops)

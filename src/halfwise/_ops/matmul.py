@@ -12,7 +12,6 @@ from .._backends.reference import products as reference
 from .._internals.tensors import is_ordinary
 from ..amp import register_autocast
 from .define import call, define_operator, total
-from .flops import count_flops
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -131,6 +130,6 @@ matmul_op = define_operator(
     derivatives=_Derivatives(),
     vmap=_vmap,
     unused_by_backward=unused_factors,
+    flops=product_flops,
 )
 register_autocast(matmul_op)
-count_flops(matmul_op, product_flops)

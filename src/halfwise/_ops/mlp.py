@@ -18,7 +18,6 @@ from ..amp import register_autocast
 from ..amp._operators import cast_argument
 from .activation_backward import activation_backward_op, check_activation, sum_over_rows
 from .define import call, define_operator, total
-from .flops import count_flops
 from .linear import linear_op, mapped_linear
 from .matmul import matmul_op
 
@@ -289,6 +288,6 @@ mlp_op = define_operator(
     derivatives=_Derivatives(),
     vmap=_vmap,
     unused_by_backward=_unused,
+    flops=_flops,
 )
 register_autocast(mlp_op)
-count_flops(mlp_op, _flops)
