@@ -11,6 +11,8 @@ from ._backends.cpu.jit import cache
 from ._internals import tracing
 
 _MARK = re.compile(r"\+halfwise-.*?;")
+# It tells apart two installations from git that have one version. Nearly any file can shape a traced graph.
+_SOURCES = cache.source_digest("**/*.py")
 _rules: dict[str, Callable[[], object]] = {}
 
 
@@ -26,5 +28,4 @@ def _marked(tag: str) -> str:
 
     own = _MARK.sub("", tag)  # a program may have read the tag and set it again
     states = [f"{name}={value}" for name, state in sorted(_rules.items()) if (value := state())]
-    # The digest tells apart two installations from git that have one version.
-    return f"{own}+halfwise-{__version__}-{cache.source_digest()}-{','.join(states)};" if states else own
+    return f"{own}+halfwise-{__version__}-{_SOURCES}-{','.join(states)};" if states else own

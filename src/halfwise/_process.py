@@ -6,12 +6,33 @@ import atexit
 import ctypes
 import mmap
 import os
+import secrets
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace a file, and keep its permissions. Readers, also after a crash, see all the old or all the new.
+
+    `tempfile` would hang on Windows, where it tries 2³¹ names in a folder that it may not write to.
+    """
+    draft = path.with_name(f".halfwise-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def fork_safe_lock() -> threading.RLock:

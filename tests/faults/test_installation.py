@@ -47,18 +47,20 @@ def test_a_read_only_installation_and_home_with_numba_switched_off():
         assert sorted(folder.rglob("*")) == files
 
 
-def test_an_upgrade_while_a_process_runs(tmp_path):
-    """The old process compiles only after the upgrade. The new one reuses nothing of it."""
+@pytest.mark.parametrize(("changed", "builds"), [("_sizes.py", 2), ("_ops/define.py", 1)])
+def test_an_upgrade_while_a_process_runs(tmp_path, changed, builds):
+    """The old process compiles only after the upgrade. The new one reuses its code if no kernel changed."""
     install(tmp_path)
     program = """
-        with open(os.path.join(os.path.dirname(hw.__file__), "_sizes.py"), "a") as source:
+        with open(os.path.join(os.path.dirname(hw.__file__), {!r}), "a") as source:
             source.write({!r})
         hw.enable()
         jobs.check(["indexed sum"])
         print(torch.compiler.config.cache_key_tag)
     """
     settings = {"PYTHONPATH": tmp_path, "HALFWISE_CACHE_DIR": tmp_path / "cache"}
-    old, new = (run_program(tmp_path, program.format(edit), **settings).stdout for edit in ("# new\n", ""))
-    assert len(list((tmp_path / "cache").iterdir())) == 2
+    programs = (program.format(changed, edit) for edit in ("# new\n", ""))
+    old, new = (run_program(tmp_path, text, **settings).stdout for text in programs)
+    assert len(list((tmp_path / "cache").iterdir())) == builds
     assert old != new
     assert hw.__version__ in old

@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -47,7 +48,7 @@ def test_the_key_covers_variant_instruction_set_and_sources(compilations, monkey
     assert len(compilations) == 1
     multiples(3)
     multiples(2, dataclasses.replace(isas.BASELINE, lanes=8))
-    monkeypatch.setattr(cache, "source_digest", lambda: "after an upgrade")
+    monkeypatch.setattr(cache, "_sources", "after an upgrade")
     multiples(2)
     assert len(compilations) == 4
 
@@ -83,8 +84,8 @@ def test_a_folder_that_windows_refuses_is_tried_once(compilations, tmp_path, mon
     windows = {"name": "nt", "mkdir": refuse, "open": refuse}
     monkeypatch.setattr(tempfile, "_os", SimpleNamespace(**vars(os) | windows))
     monkeypatch.setattr(tempfile, "TMP_MAX", 100)
-    monkeypatch.setattr(Path, "write_bytes", refuse)
-    multiples(2)
+    monkeypatch.setattr(Path, "open", refuse)
+    cache.save("kernel", "variant", b"code")
     assert [path.parent for path in refused] == [tmp_path]
 
 
@@ -137,8 +138,8 @@ def test_another_kernels_file_or_a_folder_in_its_place(compilations, tmp_path):
 
 
 def test_an_installation_that_is_being_replaced_caches_nothing(compilations, tmp_path, monkeypatch):
-    monkeypatch.setattr(Path, "rglob", lambda *_: [tmp_path / "just removed.py"])
-    monkeypatch.setattr(cache, "source_digest", cache.source_digest.__wrapped__)
+    monkeypatch.setattr(Path, "glob", lambda *_: [tmp_path / "just removed.py"])
+    monkeypatch.setattr(cache, "_sources", cache.source_digest(*cache.KERNEL_SOURCES))
     multiples(2)
     assert not list(tmp_path.iterdir())
 
@@ -167,3 +168,40 @@ def test_a_tilde_means_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("HALFWISE_CACHE_DIR", "~/kernels")
     assert cache.directory() == tmp_path / "kernels"
+
+
+def test_the_default_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("HALFWISE_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.directory() == tmp_path / "halfwise"
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    assert Path.home() in cache.directory().parents
+
+
+def test_a_user_with_no_home_has_no_cache(monkeypatch):
+    """Machine code must not come from a folder called `~` in the working directory."""
+    pwd = pytest.importorskip("pwd")
+    for name in ("HALFWISE_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert cache.directory() is None
+    multiples(2)
+
+
+def test_only_other_builds_unused_files_are_removed(compilations, tmp_path, monkeypatch):
+    def as_build(sources, action, *arguments):
+        monkeypatch.setattr(cache, "_sources", sources)
+        cache._remove_stale.cache_clear()  # as in a new process
+        return action(*arguments)
+
+    for sources, name in (("old", "unused"), ("old", "used"), ("new", "own")):
+        as_build(sources, cache.save, name, "variant", b"code")
+    (tmp_path / "notes.txt").write_text("the user's")
+    (tmp_path / f"weights-{'0' * 32}.bin").write_bytes(bytes(100))
+    (tmp_path / f"folder-{'0' * 32}.bin").mkdir()
+    for path in tmp_path.iterdir():
+        os.utime(path, (time.time() - 31 * 24 * 3600,) * 2)
+    assert as_build("old", cache.load, "used", "variant") == b"code"
+    as_build("new", cache.save, "added", "variant", b"code")
+    left = {path.name.partition("-")[0] for path in tmp_path.iterdir()}
+    assert left == {"used", "own", "added", "notes.txt", "weights", "folder"}
