@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import halfwise as hw
 from halfwise._accelerate.elementwise import MIN_ELEMENTS
-from halfwise._regroup_plan.keys import frozen, plan_text
+from halfwise._regroup_plan import frozen, plan_text
 from tests.faults.spoilt import dense
 
 OPS, ATEN = torch.ops.halfwise, torch.ops.aten

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from halfwise._backends import triton as backend
-from halfwise._backends.cpu import stack
+from halfwise._backends.cpu import mlp_inference
 from halfwise._backends.triton import availability
 
 SOURCES = Path(backend.__file__).parent
@@ -140,7 +140,7 @@ def compiling(target):
 def _cpu_routed_as_gpu():
     with (
         mock.patch.multiple(backend, serves=lambda tensor: availability.is_switched_on()),
-        mock.patch.multiple(stack, infer=lambda *arguments: None),  # a shortcut that no GPU tensor takes
+        mock.patch.multiple(mlp_inference, infer=lambda *arguments: None),  # no GPU tensor takes it
     ):
         yield
 

@@ -8,7 +8,7 @@ import torch
 
 import halfwise as hw
 from halfwise._backends import regroup as backend
-from halfwise._regroup_plan.plan import transposed
+from halfwise._regroup_plan import transposed
 from tests.gpu.devices import import_harness
 from tests.regroup.backends import plan_of
 from tests.regroup.oracle import LAYOUTS, shuffled

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from halfwise._backends import regroup, resident, triton
+from halfwise._backends import regroup, tables, triton
 from halfwise._backends.triton import availability
 from halfwise._cli.timing import interleaved
 from tests.fresh import run_python
@@ -102,19 +102,19 @@ class Table:
 
 
 def test_a_table_outlives_the_streams_and_graphs_that_read_it(cuda, monkeypatch):
-    monkeypatch.setattr(resident, "_captured", {})
-    assert resident.lend(Table()).stream == "the stream of cuda:1"
-    streamed = weakref.ref(resident.lend(Table()))
+    monkeypatch.setattr(tables, "_captured", {})
+    assert tables.lend(Table()).stream == "the stream of cuda:1"
+    streamed = weakref.ref(tables.lend(Table()))
     cuda.capturing = True
-    captured = weakref.ref(resident.lend(Table()))
+    captured = weakref.ref(tables.lend(Table()))
     assert (streamed() is None, captured() is None) == (True, False)
 
 
 def test_a_table_is_uploaded_clear_of_cuda_graphs(cuda):
-    assert resident.upload(Table(), GPU) is not threading.current_thread()
+    assert tables.upload(Table(), GPU) is not threading.current_thread()
     cuda.capturing = True
     with pytest.raises(RuntimeError, match="same call once before the capture"):
-        resident.upload(Table(), GPU)
+        tables.upload(Table(), GPU)
 
 
 def test_fbgemms_table_is_read_again_only_after_a_change():

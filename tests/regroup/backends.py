@@ -4,7 +4,7 @@ import torch
 
 import halfwise as hw
 from halfwise._backends import regroup as backend
-from halfwise._regroup_plan.plan import parse
+from halfwise._regroup_plan import parse
 from tests.oracle import assert_same_bits
 from tests.regroup.oracle import shuffled, sliced
 from tests.tensors import OTHER_HALF, every_value, random_bits

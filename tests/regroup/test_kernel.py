@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import halfwise as hw
 from halfwise._backends import regroup as backend
-from halfwise._backends.cpu.regroup import launch
+from halfwise._backends.cpu import regroup as cpu
 from halfwise._backends.reference import regroup as reference
-from halfwise._regroup_plan.plan import transposed
+from halfwise._regroup_plan import transposed
 from tests.guarded import guarded
 from tests.regroup.backends import REMAINDERS, check_conversions, fill, plan_of
 from tests.regroup.oracle import (
@@ -33,9 +33,9 @@ from tests.tensors import in_sparse_file, random_bits
 @pytest.fixture
 def lookups(monkeypatch):
     """The instruction set and the variant of each kernel that a launch asks for."""
-    launch._prepare.cache_clear()
-    yield calls_to(monkeypatch, launch, "regroup_runs")
-    launch._prepare.cache_clear()
+    cpu._prepare.cache_clear()
+    yield calls_to(monkeypatch, cpu, "regroup_runs")
+    cpu._prepare.cache_clear()
 
 
 def between_guards(values, plan, dtype, key_dim=1):
@@ -59,7 +59,7 @@ def test_copies_stay_in_bounds(isa, kind):
     "lengths", [[[64, 192, 64], [128] * 5], [[64, 192, 63], [128] * 5]], ids=["lines", "odd"]
 )
 def test_large_outputs_are_streamed_if_they_are_whole_cache_lines(isa, kind, lengths, monkeypatch, lookups):
-    monkeypatch.setattr(launch, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(cpu, "_STREAMED_BYTES", 0)
     spec = shuffled(lengths)
     for layout in LAYOUTS.values():
         values = [layout(random_bits((70, sum(row)), kind)) for row in lengths]

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import halfwise as hw
-from halfwise._backends.cpu.regroup import arguments, launch
-from halfwise._regroup_plan import keys, plan, table
-from halfwise._regroup_plan.plan import CACHE_SIZE, Run, transposed
+from halfwise import _regroup_plan
+from halfwise._backends.cpu import regroup as cpu
+from halfwise._regroup_plan import CACHE_SIZE, Run, transposed
 from tests.regroup.backends import plan_of
 from tests.regroup.oracle import Spec, assert_same_bytes, shuffled, sliced
 
@@ -37,9 +37,7 @@ def test_every_cache_is_bounded():
     for cut in [*range(1, CACHE_SIZE + 10), 1]:  # the last one has been evicted
         (output,) = hw.regroup([value], [["a", "b"]], [[cut, 2 * CACHE_SIZE - cut]], [["a"]])
         assert output.tolist() == [list(range(cut))]
-    members = [
-        member for module in (keys, plan, table, arguments, launch) for member in vars(module).values()
-    ]
+    members = [*vars(_regroup_plan).values(), *vars(cpu).values()]
     caches = [member for member in members if isinstance(member, type(functools.cache(len)))]
     assert caches
     assert all(0 < cache.cache_info().maxsize <= CACHE_SIZE for cache in caches)

@@ -7,8 +7,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._internals.tensors import times_changed
-from .._regroup_plan.plan import Plan
-from .._regroup_plan.table import Integers
+from .._regroup_plan import Plan, TableBytes
 from . import triton
 from .cpu import regroup as cpu
 from .operands import address, check_memory, check_storages
@@ -39,7 +38,7 @@ def _by_kernel(
 
 
 def host_copy(table: torch.Tensor) -> torch.Tensor:
-    """A dense tensor on the CPU. Reading it waits for its device, so the copy serves until it changes."""
+    """A GPU table's copy on the CPU. Copying waits for the GPU, so it is kept until the table changes."""
     version = times_changed(table)
     state = (version, address(table), table.dtype, table.shape, table.stride())
     known = _host_copies.get(table)
@@ -55,9 +54,9 @@ def _read(table: torch.Tensor) -> torch.Tensor:
     return table.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-def snapshot(table: torch.Tensor) -> Integers:
-    """What a dense int32 or int64 tensor holds now. Its version would miss writes by NumPy or `.data`."""
+def snapshot(table: torch.Tensor) -> TableBytes:
+    """A table's bytes, to key a cache of plans. Its version would miss writes by NumPy or `.data`."""
     if not (table.is_cpu and table.is_contiguous()):
         table = _read(table)
     content = ctypes.string_at(address(table, table.nbytes), table.nbytes)
-    return Integers((b"i" if table.dtype is torch.int32 else b"q") + content)
+    return TableBytes((b"i" if table.dtype is torch.int32 else b"q") + content)

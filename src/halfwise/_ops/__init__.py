@@ -1,1 +1,1 @@
-"""The `torch.ops.halfwise` operators: one file for each, with its schema, derivatives and public function."""
+"""The `torch.ops.halfwise` operators: each one's schema, checks, derivatives and public function."""

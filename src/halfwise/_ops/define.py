@@ -221,6 +221,11 @@ def _autograd_kernel(
     return kernel
 
 
+def mapped_first(x: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:
+    """`x` with `vmap`'s dimension first. One that is not mapped is expanded to that dimension's size."""
+    return x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+
+
 def total(terms: Sequence[torch.Tensor | None]) -> torch.Tensor:
     """The sum of a derivative's terms, of which at least one is not None."""
     first, *others = (term for term in terms if term is not None)

@@ -17,7 +17,7 @@ from .._internals.tensors import is_ordinary
 from ..amp import register_autocast
 from ..amp._operators import cast_argument
 from .activation_backward import activation_backward_op, check_activation, sum_over_rows
-from .define import call, define_operator, total
+from .define import call, define_operator, mapped_first, total
 from .linear import linear_op, mapped_linear
 from .matmul import matmul_op
 
@@ -255,7 +255,7 @@ def _vmap(
         _check_counts(weights, biases)
         # `vmap` comes before autocast, and a float32 bias would widen its layer's output.
         x, weights, biases = cast_argument([x, list(weights), list(biases)], None)
-        x = x.expand(info.batch_size, *x.shape) if x_dim is None else x.movedim(x_dim, 0)
+        x = mapped_first(x, x_dim, info.batch_size)
         activations = _layer_activations(len(weights), activation, activate_last)
         after, before = [x], []
         for layer, name in enumerate(activations):

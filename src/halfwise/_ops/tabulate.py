@@ -10,7 +10,7 @@ import torch
 from .._backends import tabulated
 from .._backends.operands import check_memory
 from .._formats import HALF_DTYPES
-from .define import call, define_operator, total
+from .define import call, define_operator, mapped_first, total
 
 
 class Tabulated:
@@ -143,10 +143,7 @@ def _vmap(info: Any, dims: Sequence[int | None], x: torch.Tensor, name: str) -> 
 def _vmap_backward(
     info: Any, dims: Sequence[int | None], grad: torch.Tensor, x: torch.Tensor, name: str, order: int
 ) -> tuple[torch.Tensor, int]:
-    grad, x = (
-        tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-        for tensor, dim in zip((grad, x), dims, strict=False)
-    )
+    grad, x = mapped_first(grad, dims[0], info.batch_size), mapped_first(x, dims[1], info.batch_size)
     return tabulate_backward_op(grad, x, name, order), 0
 
 

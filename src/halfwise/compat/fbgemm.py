@@ -4,11 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .._ops.regroup import run_plan
-from .._ops.regroup_by_table import regroup_by_table
-from .._ops.regroup_rules import check_list
-from .._regroup_plan.keys import frozen, plan_text
-from .._regroup_plan.table import COLUMNS, table_for
+from .._ops.regroup import check_list, regroup_by_table, run_plan
+from .._regroup_plan import TABLE_COLUMNS, frozen, plan_text, table_for
 
 __all__ = ["kt_regroup_arguments", "permute_multi_embedding", "regroup_keyed_tensor"]
 
@@ -27,7 +24,7 @@ def kt_regroup_arguments(
         raise TypeError(f"regroup: embs must be a tensor, but is a {type(embs).__name__}")
     table = table_for(*frozen(keys, lengths, groups))
     rows, in_shapes, out_shapes = (torch.tensor(x, dtype=torch.int32, device=embs.device) for x in table)
-    return rows.view(len(table[0]) // COLUMNS, COLUMNS), in_shapes, out_shapes, list(table[2])
+    return rows.view(len(table[0]) // TABLE_COLUMNS, TABLE_COLUMNS), in_shapes, out_shapes, list(table[2])
 
 
 def permute_multi_embedding(

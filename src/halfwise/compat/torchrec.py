@@ -7,9 +7,8 @@ from typing import Protocol
 import torch
 
 from .._ops.define import call
-from .._ops.regroup import regroup_op
-from .._ops.regroup_rules import check_list, promoted
-from .._regroup_plan.keys import Duplicates, frozen, plan_text
+from .._ops.regroup import check_list, promoted, regroup_op
+from .._regroup_plan import Duplicates, frozen, plan_text
 
 __all__ = ["KTRegroupAsDict", "regroup", "regroup_as_dict"]
 
@@ -37,8 +36,7 @@ def regroup(keyed_tensors: Sequence[_KeyedTensor], groups: Sequence[Sequence[str
     """`KeyedTensor.regroup`. A key that is defined twice means its last definition."""
     values, keys, lengths, key_dim = _unpack(keyed_tensors)
     plan = plan_text(*frozen(keys, lengths, groups), "last")
-    mixed = any(value.dtype != values[0].dtype for value in values)
-    return call(regroup_op, values, plan, _dtype_of_used(values, keys, groups) if mixed else None, key_dim)
+    return call(regroup_op, values, plan, _dtype_of_used(values, keys, groups), key_dim)
 
 
 def regroup_as_dict(
@@ -72,9 +70,7 @@ class KTRegroupAsDict(torch.nn.Module):
 
     def forward(self, keyed_tensors: Sequence[_KeyedTensor]) -> dict[str, torch.Tensor]:
         values, keys, lengths, key_dim = _unpack(keyed_tensors)
-        dtype = self._dtype
-        if dtype is None and any(value.dtype != values[0].dtype for value in values):
-            dtype = _dtype_of_used(values, keys, self._groups)
+        dtype = _dtype_of_used(values, keys, self._groups) if self._dtype is None else self._dtype
         outputs = call(regroup_op, values, self._plan(keys, lengths, key_dim), dtype, key_dim)
         return dict(zip(self._names, outputs, strict=True))
 
@@ -120,7 +116,9 @@ def _unpack(
 def _dtype_of_used(
     values: Sequence[torch.Tensor], keys: Sequence[Sequence[str]], groups: Sequence[Sequence[str]]
 ) -> torch.dtype | None:
-    """In TorchRec, an input that no group takes a key from has no say in the promotion."""
+    """The outputs' dtype, if the values' differ. As in TorchRec, an input that no group uses has no say."""
+    if all(value.dtype == values[0].dtype for value in values):
+        return None
     owners = {key: number for number, names in enumerate(keys) for key in names}
     used = sorted({owners[key] for group in groups for key in group if key in owners})
     return promoted([values[number].dtype for number in used]) if used else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .._ops.regroup import run_plan
-from .._regroup_plan.keys import Lengths, Names, frozen, plan_text
+from .._regroup_plan import Lengths, Names, frozen, plan_text
 
 
 class Regroup(torch.nn.Module):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import halfwise as hw
 from halfwise._backends import regroup as backend
-from halfwise._regroup_plan.plan import transposed
+from halfwise._regroup_plan import transposed
 from tests.regroup import test_derivatives as derivatives
 from tests.regroup import test_forward as forward
 from tests.regroup.backends import REMAINDERS, by_table, check_conversions, fill, plan_of
@@ -129,7 +129,7 @@ def test_an_address_or_a_stride_that_breaks_the_alignment(device, shift, padding
 
 def test_conversions_of_every_half_value_and_every_tie(device, dtype, monkeypatch):
     if device.name == "cpu":  # the interpreter's time goes by programs, not by elements
-        monkeypatch.setattr("halfwise._backends.triton.regroup.launch._TILE_ACCESSES", 1 << 13)
+        monkeypatch.setattr("halfwise._backends.triton.regroup._TILE_ACCESSES", 1 << 13)
     check_conversions(dtype, device.place, [[8192], [3 * 8192]])
 
 
@@ -149,11 +149,11 @@ def test_many_tensors(inputs, extra_launches, launches):
 
 
 def test_a_plan_is_uploaded_once_for_every_batch_size(monkeypatch):
-    from halfwise._backends.triton.regroup import pieces
+    from halfwise._backends.triton import regroup as gpu
 
-    uploads = calls_to(monkeypatch, pieces, "upload")
+    uploads = calls_to(monkeypatch, gpu, "upload")
     spec = shuffled([[8, 24, 104]])
-    pieces.pieces_of.cache_clear()
+    gpu.pieces_of.cache_clear()
     for batch in (1, 2, 17):
         values = spec.values(batch)
         assert_same_bytes(hw.regroup(values, *spec), sliced(values, *spec))

@@ -7,7 +7,7 @@ import torch
 
 from ..._formats import round_once
 from ..._internals.dispatch import without_autocast
-from ..._regroup_plan.plan import Plan
+from ..._regroup_plan import Plan
 
 
 def regroup(

@@ -1,1 +1,0 @@
-"""Which columns go where in a regroup. A plan knows nothing of tensors, dtypes or devices."""
