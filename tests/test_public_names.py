@@ -8,8 +8,9 @@ def test_names_that_load_on_first_use_are_listed_before_it():
     run_python(
         """
         import sys, halfwise as hw
-        assert {*hw.__all__, "nn", "testing"} <= set(dir(hw)) and "apex" in dir(hw.compat)
+        assert {*hw.__all__, "nn", "testing"} <= set(dir(hw))
         assert not {"halfwise._checker", "halfwise.nn", "halfwise.compat.apex"} & sys.modules.keys()
+        assert "apex" in dir(hw.compat)
         """
     )
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import halfwise as hw
 from halfwise._backends.tabulated import Definition
-from halfwise.special._definitions import DEFINITIONS
+from halfwise.special._functions import DEFINITIONS
 
 from ..case import COPY, DTYPES, GPU_BANDWIDTH_TARGET, OURS, STOCK, Case, Table, backward_of, enabled
 

@@ -44,7 +44,7 @@ def fork_safe_lock() -> threading.RLock:
 
 
 class _LastStep:
-    """Python lets go of its exit handlers once the last has run, and only then starts to shut down."""
+    """Runs a step when Python frees its exit handlers: after the last has run, and before it shuts down."""
 
     def __init__(self, step: Callable[[], None]) -> None:
         self._step, self._is_exiting = step, False
@@ -58,12 +58,12 @@ class _LastStep:
 
 
 def after_exit_handlers(step: Callable[[], None]) -> None:
-    """Unlike with `atexit.register`, after those that were registered earlier too."""
+    """Run `step` after every exit handler. `atexit` would run it before those registered earlier."""
     atexit.register(_LastStep(step))
 
 
 def has_memory(size: int) -> bool:
-    """Whether that much can be mapped. None of it is touched."""
+    """Whether `size` bytes can be mapped. None of them is touched."""
     try:
         mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
     except OSError:
@@ -72,6 +72,7 @@ def has_memory(size: int) -> bool:
 
 
 def require_memory(size: int, purpose: str) -> None:
+    """Raise `MemoryError` ahead of a step that would end the process if it ran out, as LLVM does."""
     if not has_memory(size):
         raise MemoryError(f"halfwise: {purpose} needs {size >> 20} MiB of free memory, and there is less")
 
@@ -80,8 +81,8 @@ _sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else lambda *argu
 _SIGACTION_BYTES = 256  # more than its structure takes on any system
 
 
-class _Hold:
-    """Stands in for the program's handler of Ctrl-C."""
+class _DeferredHandler:
+    """Stands in for the program's handler of Ctrl-C, and calls it later unless `is_open`."""
 
     def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
         self._handler = handler
@@ -104,13 +105,13 @@ class _Hold:
                 raise
 
 
-_holds: list[_Hold] = []  # the main thread's, innermost last
+_deferring: list[_DeferredHandler] = []  # the main thread's, innermost last
 
 
 def _open_all() -> None:
-    """A child that another thread forks would never reach the end of these blocks."""
-    for hold in _holds:
-        hold.is_open = True
+    """Stop deferring Ctrl-C in a child. If another thread forked it, it never leaves these blocks."""
+    for deferred in _deferring:
+        deferred.is_open = True
 
 
 if hasattr(os, "register_at_fork"):
@@ -118,12 +119,15 @@ if hasattr(os, "register_at_fork"):
 
 
 def _handler() -> Any:
-    """None in a thread where no Ctrl-C is raised."""
+    """Python's handler of Ctrl-C, or None outside the main thread, where none is raised."""
     return signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
 
 
 def _set_handler(handler: Any) -> None:
-    """Python's alone. `signal.signal` also replaces one that C code, such as faulthandler, has set."""
+    """Set Python's handler of Ctrl-C, and keep the one that C code such as faulthandler or MPI has set.
+
+    `signal.signal` replaces both, and only `sigaction` can read the second and put it back.
+    """
     in_c = ctypes.create_string_buffer(_SIGACTION_BYTES)
     _sigaction(signal.SIGINT, None, in_c)
     signal.signal(signal.SIGINT, handler)
@@ -132,37 +136,37 @@ def _set_handler(handler: Any) -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A Ctrl-C that arrives in this block takes effect at its end, or in the next `interruptible` part."""
+    """Defer Ctrl-C to this block's end, or its next `interruptible` part, so no state is half changed."""
     if not callable(handler := _handler()):
         yield
         return
-    _set_handler(hold := _Hold(handler))
-    _holds.append(hold)
+    _set_handler(deferred := _DeferredHandler(handler))
+    _deferring.append(deferred)
     try:
         yield
     finally:
-        _holds.remove(hold)
+        _deferring.remove(deferred)
         try:
-            if _handler() is hold:
+            if _handler() is deferred:
                 _set_handler(handler)
         finally:
-            hold.is_open = True  # for any handler that has been set since, and calls this one
-        hold.deliver()
+            deferred.is_open = True  # for any handler that has been set since, and calls this one
+        deferred.deliver()
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """A long part of an `uninterrupted` block, which may be left at any point."""
-    if not _holds or _handler() is None:
+    """Let Ctrl-C through in a long part of an `uninterrupted` block, which may be left at any point."""
+    if not _deferring or _handler() is None:
         yield
         return
-    hold = _holds[-1]
-    was_open, hold.raised = hold.is_open, None
+    deferred = _deferring[-1]
+    was_open, deferred.raised = deferred.is_open, None
     try:
-        hold.is_open = True
-        hold.deliver()
+        deferred.is_open = True
+        deferred.deliver()
         yield
     finally:
-        hold.is_open = was_open
-    if hold.raised is not None:  # in a destructor or a weak reference's callback, where Python drops it
-        raise hold.raised
+        deferred.is_open = was_open
+    if deferred.raised is not None:  # in a destructor or a weak reference's callback, where Python drops it
+        raise deferred.raised

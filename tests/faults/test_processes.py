@@ -112,6 +112,23 @@ def test_the_last_exit_handler_is_served_and_a_later_destructor_does_no_harm():
     assert finished.stdout.count("cannot run") == 2
 
 
+def test_a_destructor_that_outlives_halfwises_modules_can_use_pytorch():
+    """The mode leaves its dispatch key on, so every operator needs the fallback that halfwise registered."""
+    finished = run_python(
+        """
+        import os, torch, halfwise as hw
+
+        class Survivor:
+            def __del__(self, a=torch.ones(4), write=os.write):
+                write(1, b"%d" % (a + a).max().item())
+
+        torch.survivor = Survivor()
+        hw.precision.mode("cuda-autocast-float16").__enter__()
+        """
+    )
+    assert (finished.stdout, finished.stderr) == ("2", "")
+
+
 def test_a_table_needs_no_second_pool_of_threads(tmp_path):
     """OpenMP ends the process if it cannot start one."""
     finished = run_program(

@@ -18,7 +18,6 @@ from triton.runtime.jit import JITFunction
 
 from halfwise._backends import triton as backend
 from halfwise._backends.cpu import mlp_inference
-from halfwise._backends.triton import availability
 
 SOURCES = Path(backend.__file__).parent
 TARGETS = {
@@ -139,7 +138,7 @@ def compiling(target):
 @contextlib.contextmanager
 def _cpu_routed_as_gpu():
     with (
-        mock.patch.multiple(backend, serves=lambda tensor: availability.is_switched_on()),
+        mock.patch.multiple(backend, serves=lambda tensor: backend.is_switched_on()),
         mock.patch.multiple(mlp_inference, infer=lambda *arguments: None),  # no GPU tensor takes it
     ):
         yield

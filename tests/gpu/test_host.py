@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from halfwise._backends import regroup, tables, triton
-from halfwise._backends.triton import availability
 from halfwise._cli.timing import interleaved
 from tests.fresh import run_python
 from tests.gpu.devices import import_harness
@@ -31,9 +30,9 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: state.capability)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: f"the stream of {device}")
-    availability._works_on.cache_clear()
+    triton._works_on.cache_clear()
     yield state
-    availability._works_on.cache_clear()
+    triton._works_on.cache_clear()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import halfwise as hw
 from halfwise._internals.operators import aten_names_registered_for, aten_operator
 from halfwise.precision import _cuda_autocast, mode
-from halfwise.precision._cuda_rules import GPU_ONLY, RULES, Rule
+from halfwise.precision._cuda_autocast import GPU_ONLY, RULES, Rule
 from tests.amp.policies import autocast_without_hardware
 from tests.tensors import OTHER_HALF
 

@@ -6,7 +6,7 @@ import torch
 import halfwise as hw
 from halfwise._backends.cpu import lookup
 from halfwise._backends.reference import lookup as reference
-from halfwise.special._definitions import DEFINITIONS
+from halfwise.special._functions import DEFINITIONS
 from tests.guarded import guarded
 from tests.special.lookups import check, check_ties, random_slopes
 from tests.tensors import every_value, random_bits

@@ -19,7 +19,7 @@ running_node = torch._C._current_autograd_node
 
 
 def inside_forward_ad() -> bool:
-    """As far as Python knows. A compiled or exported graph opens its dual level in C++ alone."""
+    """Whether Python has opened a dual level. A compiled or exported graph opens its own in C++ alone."""
     return forward_ad._current_level >= 0
 
 
@@ -28,12 +28,12 @@ def is_transformed() -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    """For a plain tensor. It takes a microsecond, and a dispatch mode would see an alias being made."""
+    """Whether a plain tensor has a tangent. It takes a microsecond, and a dispatch mode sees an alias."""
     return forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
 def primal_of(tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch has one dual level, and Python's count may not show that it is open."""
+    """The tensor without its tangent. It names PyTorch's one dual level, which Python may think closed."""
     return forward_ad.unpack_dual(tensor, level=0).primal
 
 

@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
 
 def current_place() -> Place | None:
-    """In the innermost region, or None if this thread's saved tensors do not go to one."""
+    """This thread's place in the innermost checkpointed region, or None if it saves no tensors to one."""
     hooks = saved_tensor_hooks()
     if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None

@@ -27,7 +27,7 @@ class Choice(NamedTuple):
 
 
 def choice(input: torch.Tensor, weight: torch.Tensor, output: Sequence[int], *settings: Any) -> Choice:
-    """For a valid call, whose output has this shape."""
+    """How PyTorch would compute a valid call, whose output has this shape."""
     backend, groups = _C._select_conv_backend(input, weight, None, *settings), settings[-1]
     shapes = (output, input.shape, (1, groups * weight.shape[1], *weight.shape[2:]))
     if input.dim() == 3:  # PyTorch makes the input contiguous, and computes in two dimensions
@@ -51,7 +51,7 @@ def choice(input: torch.Tensor, weight: torch.Tensor, output: Sequence[int], *se
 
 
 def _first_group(x: torch.Tensor, dim: int, groups: int, memory_format: torch.memory_format) -> torch.Tensor:
-    """Laid out as PyTorch hands it to a kernel."""
+    """The first group of `x`, laid out as PyTorch hands it to a kernel."""
     x = _as_if_contiguous(x, memory_format)
     return _as_if_contiguous(x.narrow(dim, 0, x.shape[dim] // groups), suggested_format(x))
 

@@ -13,7 +13,7 @@ from .operators import OpOverload
 
 
 def key_set(*names: str) -> Any:
-    """By name, because the `DispatchKey` enum lacks some keys."""
+    """A set of dispatch keys. They are given by name, because the `DispatchKey` enum lacks some."""
     sets = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names)
     return functools.reduce(operator.or_, sets)
 
@@ -37,7 +37,7 @@ def redispatcher(op: OpOverload) -> Callable[..., Any]:
 
 
 def hide_from_dynamo(function: Any) -> None:
-    """For what PyTorch calls back.
+    """Keep Dynamo from compiling a function that PyTorch calls back, or anything that it calls.
 
     Where part of a compiled function runs eagerly, Dynamo compiles every Python frame that starts, and
     would go on into the planner and LLVM's bindings.
@@ -49,7 +49,7 @@ def hide_from_dynamo(function: Any) -> None:
 
 
 def lasting_library(namespace: str, kind: str = "IMPL") -> torch.library.Library:
-    """One whose registrations stay until `remove`, as PyTorch's own do.
+    """A `Library` whose registrations stay until `remove`, as PyTorch's own do.
 
     A library otherwise removes them in an exit handler, though a later handler may yet call its operators.
     That gives stock results, or crashes.
@@ -58,6 +58,7 @@ def lasting_library(namespace: str, kind: str = "IMPL") -> torch.library.Library
     for reference in weakref.getweakrefs(library):
         if isinstance(reference.__callback__, weakref.finalize):
             reference.__callback__.detach()
+    # A global would be cleared at shutdown, and a later destructor's `a + b` could find a fallback missing.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 
@@ -93,7 +94,7 @@ def continuation(op: OpOverload, key: str) -> tuple[Callable[..., Any], Any]:
 
 
 def as_tensor(number: complex) -> torch.Tensor:
-    """Exactly. A tensor in which PyTorch has wrapped a number reaches a Python kernel as that number."""
+    """A 0-d tensor that holds a number exactly. PyTorch unwraps such tensors for a Python kernel."""
     exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
     if isinstance(number, int) and number > torch.iinfo(torch.int64).max:
         exact = torch.uint64

@@ -21,13 +21,13 @@ hidden_from_modes: Any = torch._C._DisableTorchDispatch
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """The wrapper that does it would import Dynamo, which takes seconds."""
+        """Do without PyTorch's wrapper that hides a mode from Dynamo. It imports Dynamo, in seconds."""
         return False
 
 
 @contextmanager
 def callers_autocast() -> Iterator[None]:
-    """A dispatch mode runs with autocast off. Without one, it would be on inside a custom operator."""
+    """Inside a dispatch mode, where autocast is off, bring back the caller's for a custom operator."""
     with torch.overrides.enable_reentrant_dispatch():
         excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(_CPU_AUTOCAST)
     before = torch._C._dispatch_tls_is_dispatch_key_excluded(_CPU_AUTOCAST)

@@ -19,7 +19,7 @@ UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
 
 def operator(namespace: str, name: str) -> OpOverload:
-    """`name` may end in an overload's, as `sum.dim_IntList` does."""
+    """Look an operator up. `name` may end in an overload's, as `sum.dim_IntList` does."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 

@@ -18,7 +18,7 @@ are_plain = frozenset(_PLAIN_TYPES).issuperset
 
 
 def plain(argument: Any) -> Any:
-    """Gradients flow through the alias."""
+    """A subclass tensor as a plain alias, through which gradients flow. Anything else is unchanged."""
     if isinstance(argument, list):
         return all_plain(argument)
     if type(argument) in _PLAIN_TYPES or not is_in_memory(argument):
@@ -32,7 +32,7 @@ def all_plain(arguments: Sequence[Any]) -> Sequence[Any]:
 
 
 def call_plainly(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """For a function that may write its arguments, resize its keywords, and return either."""
+    """Call a function on plain aliases. It may write its arguments, resize keywords, and return either."""
     if are_plain(map(type, keywords.values())):
         aliases, named = all_plain(arguments), keywords
         if aliases is arguments:

@@ -69,7 +69,7 @@ def takes_custom_operators(x: Tensor) -> bool:
 
 
 def times_changed(tensor: Tensor) -> int | None:
-    """None for a tensor made in inference mode, whose changes are not counted."""
+    """The tensor's version counter, or None if it was made in inference mode and has none."""
     return None if tensor.is_inference() else tensor._version
 
 

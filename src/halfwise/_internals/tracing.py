@@ -29,7 +29,7 @@ def sizes_differ(first: int, second: int) -> bool:
 
 
 def amend_in_every_thread(amend: Callable[[str], str]) -> None:
-    """From now on, whoever reads the tag gets `amend` of what was set.
+    """From now on, whoever reads `torch.compiler.config.cache_key_tag` gets `amend` of what was set.
 
     A value that is set holds only in the thread that set it. PyTorch gives each module of settings a class
     of its own, so this property shows in no other.

@@ -46,12 +46,12 @@ def key_is_free() -> bool:
 
 
 def watch_this_thread(watched: bool) -> None:
-    """Backward passes that the thread starts inherit the setting."""
+    """Switch the key for this thread, and for the backward passes that it starts."""
     _C._dispatch_tls_set_dispatch_key_included(_KEY, watched)
 
 
 def working_operators(namespaces: tuple[str, ...]) -> Iterator[OpOverload]:
-    """Those that compute on the CPU: not views, and not composites, whose parts are dispatched in turn."""
+    """The operators that compute on the CPU: not views, nor composites, whose parts are dispatched too."""
     for qualified in _C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
         if namespace not in namespaces or name.startswith(_FREE):

@@ -78,7 +78,7 @@ def define_operator(
 
 
 def call(op: OpOverload, *arguments: Any) -> Any:
-    """From a public function. It skips the autograd kernel if no derivative can be wanted."""
+    """Call an operator from a public function, past the autograd kernel if no derivative can be wanted."""
     if torch.compiler.is_compiling() or autograd.is_transformed() or _has_traced_forward_mode:
         return op(*arguments)
     flat = _flatten(arguments)
@@ -120,7 +120,7 @@ def _refuse_nested(name: str, *arguments: Any) -> None:
 
 
 def _materialising_kernel(op: OpOverload) -> Callable[..., Any]:
-    """PyTorch resolves lazy signs and zeros before a kernel sees them, but not inside a `Tensor?[]`."""
+    """A kernel that resolves lazy signs and zeros. PyTorch does that itself, except in a `Tensor?[]`."""
 
     def materialised(argument: Any) -> Any:
         if isinstance(argument, list):

@@ -25,7 +25,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def product_gradients(
     a: torch.Tensor, b: torch.Tensor, grad: torch.Tensor, needed: Sequence[bool], operands: Sequence[Any]
 ) -> list[torch.Tensor | None]:
-    """The gradients of `a @ b`. `operands` are from `describe_operands`; one that is not used may be None."""
+    """The gradients of `a @ b`. `operands` are from `_describe_operands`; an unused factor may be None."""
     (a_shape, a_by_columns), (b_shape, b_by_columns) = operands
     if len(b_shape) == 1:
         grad, b = grad.unsqueeze(-1), b.unsqueeze(-1) if needed[0] else b
@@ -37,8 +37,8 @@ def product_gradients(
     ]
 
 
-def describe_operands(a: torch.Tensor, b: torch.Tensor) -> list[tuple[torch.Size, bool]]:
-    """Each one's shape, and whether it is stored by columns."""
+def _describe_operands(a: torch.Tensor, b: torch.Tensor) -> list[tuple[torch.Size, bool]]:
+    """Each operand's shape, and whether it is stored by columns."""
     return [
         (x.shape, x.dim() == 2 and x.layout is torch.strided and not x.is_contiguous() and x.stride(0) == 1)
         for x in (a, b)
@@ -74,14 +74,14 @@ def _broadcasts_joined_to_depth(
 
 
 def unused_factors(a: torch.Tensor, b: torch.Tensor, *others: Any) -> list[int]:
-    """Each is needed only for the other's gradient. A frozen layer should not keep its input alive."""
+    """The places of the factors that backward does not need, so that a frozen layer frees its input."""
     return [0] * (not b.requires_grad) + [1] * (not a.requires_grad)
 
 
 class _Derivatives:
     def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
         a, b = arguments
-        ctx.operands = describe_operands(a, b)
+        ctx.operands = _describe_operands(a, b)
         return a, b
 
     def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:

@@ -4,6 +4,7 @@ What backward needs is returned after the output, and not hidden on the context.
 derivative flow through it, and lets the compiler see it.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -57,7 +58,7 @@ def _layer_activations(layers: int, activation: str, activate_last: bool) -> tup
 def _unfused(
     x: Any, weights: Sequence[Any], biases: Biases, activation: str, activate_last: bool
 ) -> torch.Tensor:
-    """For sparse and subclass tensors."""
+    """The stack in plain PyTorch, for sparse and subclass tensors."""
     if any(isinstance(bias, str) for bias in biases):
         raise TypeError(
             "mlp: biases must be tensors or None, but got text; the activation comes after biases"
@@ -114,6 +115,7 @@ def _describe(tensor: torch.Tensor) -> str:
 
 
 def _kernel(
+    is_dense_cpu: bool,
     x: torch.Tensor,
     weights: Sequence[torch.Tensor],
     biases: Biases,
@@ -121,25 +123,12 @@ def _kernel(
     activate_last: bool,
     keep: bool,
 ) -> list[torch.Tensor]:
+    activations = _layer_activations(len(weights), activation, activate_last)
+    may_infer = is_dense_cpu and not keep and activation in ACTIVATIONS and len(weights) == len(biases)
+    if may_infer and (output := backend.infer(x, weights, biases, activations)) is not None:
+        return [output]
     _check(x, weights, biases, activation)
-    return backend.mlp(x, weights, biases, _layer_activations(len(weights), activation, activate_last), keep)
-
-
-def _dense_cpu_kernel(
-    x: torch.Tensor,
-    weights: Sequence[torch.Tensor],
-    biases: Biases,
-    activation: str,
-    activate_last: bool,
-    keep: bool,
-) -> list[torch.Tensor]:
-    if not keep and activation in ACTIVATIONS and len(weights) == len(biases):
-        output = backend.infer(
-            x, weights, biases, _layer_activations(len(weights), activation, activate_last)
-        )
-        if output is not None:
-            return [output]
-    return _kernel(x, weights, biases, activation, activate_last, keep)
+    return backend.mlp(x, weights, biases, activations, keep)
 
 
 def _fake(
@@ -270,7 +259,7 @@ def _vmap(
 
 
 def _unused(x: torch.Tensor, weights: Sequence[torch.Tensor], *others: Any) -> list[int]:
-    """Unless the layers are computed again, the input is needed only for the first weight's gradient."""
+    """The place of `x`, if backward can do without it: the first weight is frozen, and layers are kept."""
     keep = others[-1]
     return [0] if keep and not weights[0].requires_grad else []
 
@@ -282,8 +271,8 @@ def _flops(x: Sequence[int], weights: Sequence[Sequence[int]], *others: Any, out
 mlp_op = define_operator(
     "mlp(Tensor x, Tensor[] weights, Tensor?[] biases, str activation, bool activate_last, bool keep) "
     "-> Tensor[]",
-    kernel=_kernel,
-    dense_cpu_kernel=_dense_cpu_kernel,
+    kernel=functools.partial(_kernel, False),
+    dense_cpu_kernel=functools.partial(_kernel, True),
     fake=_fake,
     derivatives=_Derivatives(),
     vmap=_vmap,

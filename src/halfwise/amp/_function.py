@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ._arguments import Caster
-from ._policy import Policy, check_policy
+from ._policy import Policy, cast_call, check_policy
 from ._state import enabled_devices, record_state, recorded_state, run_in_state, run_without_autocast
 
 F = TypeVar("F", bound=type[Function])
@@ -141,9 +140,7 @@ def _casting_apply(function: type[Function], policy: Policy | None) -> Callable[
         args, kwargs = by_position(args, kwargs)
         if policy is None or not (device_types := enabled_devices()):
             return function.apply(*args, **kwargs)
-        caster = Caster(policy, args, kwargs)
-        cast_args = [caster.cast(value) for value in args]
-        cast_kwargs = {name: caster.cast(value) for name, value in kwargs.items()}
+        cast_args, cast_kwargs = cast_call(policy, args, kwargs)
         output = run_without_autocast(device_types, lambda: function.apply(*cast_args, **cast_kwargs))
         if not torch.compiler.is_compiling():
             _refuse_lost_writes(class_name, args, cast_args, output)

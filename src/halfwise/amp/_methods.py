@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from .._internals.autograd import tensors_marked_dirty
-from ._arguments import Caster
-from ._policy import Policy, check_policy, supports_autocast
+from ._policy import Policy, cast_call, check_policy, supports_autocast
 from ._state import enabled_devices, record_state, recorded_state, run_in_state, run_without_autocast
 
 P = ParamSpec("P")
@@ -81,9 +80,7 @@ def custom_fwd(
 
         start = int(is_method) if position is None else position + 1
         inputs = args[start:]
-        caster = Caster(cast_inputs, inputs, kwargs, only)
-        cast_args = [caster.cast(value) for value in inputs]
-        cast_kwargs = {name: caster.cast(value) for name, value in kwargs.items()}
+        cast_args, cast_kwargs = cast_call(cast_inputs, inputs, kwargs, only)
         output = run_without_autocast(device_types, lambda: run(*args[:start], *cast_args, **cast_kwargs))
         # Compiled graphs have no second derivatives, and no hooks on their contexts.
         if not torch.compiler.is_compiling() and isinstance(ctx, torch.autograd.graph.Node):

@@ -82,7 +82,7 @@ def _scores(
 
 
 def _weights(scores: Tensor) -> Tensor:
-    """A query that may see no key gets zeros, as in PyTorch."""
+    """The softmax of the scores. A query that may see no key gets zeros, as in PyTorch."""
     return scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True).isneginf(), 0)
 
 

@@ -100,7 +100,7 @@ class Mode:
 
 
 def check_runs_when_called(decorator: str, function: object) -> None:
-    """Otherwise the mode would have ended before the code that it is meant for begins."""
+    """Raise unless this is a plain function. A generator's body would run after the mode had ended."""
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"{decorator} decorates a function, but got {function!r}")
     deferring = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)

@@ -1,9 +1,42 @@
 """The named functions. Each is written out, since `torch.compile` limits the compilations of one `def`."""
 
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor
 
+from .._backends.tabulated import Definition
 from .._ops.tabulate import apply
-from . import _definitions  # noqa: F401  (it registers the names)
+from . import _airy, _bessel, _normal
+
+# Each takes the order of a derivative, from 0 to 2, and a float64 vector.
+_FORMULAS: dict[str, Callable[[int, Tensor], Tensor]] = {
+    "airy_ai": _airy.airy_ai,
+    "bessel_j0": partial(_bessel.bessel_j, 0),
+    "bessel_j1": partial(_bessel.bessel_j, 1),
+    "bessel_y0": partial(_bessel.bessel_y, 0),
+    "bessel_y1": partial(_bessel.bessel_y, 1),
+    "erfcx": _normal.erfcx,
+    "i0": partial(_bessel.bessel_i, 0),
+    "i0e": partial(_bessel.scaled_bessel_i, 0),
+    "i1": partial(_bessel.bessel_i, 1),
+    "i1e": partial(_bessel.scaled_bessel_i, 1),
+    "log_i0": _bessel.log_i0,
+    "log_ndtr": _normal.log_ndtr,
+    "modified_bessel_i0": partial(_bessel.bessel_i, 0),
+    "modified_bessel_i1": partial(_bessel.bessel_i, 1),
+    "modified_bessel_k0": partial(_bessel.bessel_k, 0),
+    "modified_bessel_k1": partial(_bessel.bessel_k, 1),
+    "ndtri": _normal.ndtri,
+    "scaled_modified_bessel_k0": partial(_bessel.scaled_bessel_k, 0),
+    "scaled_modified_bessel_k1": partial(_bessel.scaled_bessel_k, 1),
+    "spherical_bessel_j0": _bessel.spherical_bessel_j0,
+}
+
+DEFINITIONS = {
+    name: Definition(name, *(partial(formula, order) for order in range(3)))
+    for name, formula in _FORMULAS.items()
+}
 
 
 def airy_ai(input: Tensor, *, out: Tensor | None = None) -> Tensor:

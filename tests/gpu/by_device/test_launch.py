@@ -83,13 +83,13 @@ def test_regroup_beyond_32_bits(vast, width):
 
 
 def test_the_last_programs_of_a_pass_beyond_32_bits(device, vast):
-    from halfwise._backends.triton import elementwise, lookup, mlp
+    from halfwise._backends.triton import launch, lookup, mlp
 
     count = (1 << 31) + 128
     x, out = vast(count, torch.float16), vast(count, torch.float16)
     x[-128:], out[-128:] = torch.arange(-64, 64), 0
     negated = -every_value(torch.float16).to(device.name)
-    lookup.look_up_values[(1,)](count // elementwise.BLOCK.value, count, out, negated, x)
+    lookup.look_up_values[(1,)](count // launch.BLOCK.value, count, out, negated, x)
     assert out[-128:].tolist() == list(range(64, -64, -1))
 
     rows, sums = count // 128, torch.zeros(2, 128, device=device.name)

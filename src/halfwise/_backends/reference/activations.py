@@ -13,7 +13,7 @@ Function = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Activation(NamedTuple):
-    """Backward works from one kept tensor: the output where that is enough, since it is kept anyway."""
+    """An activation. Its backward reads one kept tensor: the output if that is enough, else the input."""
 
     function: Function
     in_place: Function
@@ -27,7 +27,7 @@ def _density(x: torch.Tensor) -> torch.Tensor:
 
 
 def _flat_far_out(function: Function) -> Function:
-    """Beyond ±1000 these are constant even in float64. Unclamped, an overflowed input gives ∞ × 0."""
+    """Clamp the input to ±1000, beyond which these are constant. An overflowed input would give ∞ × 0."""
     return lambda x: function(x.clamp(-1000, 1000))
 
 

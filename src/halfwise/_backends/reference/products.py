@@ -16,5 +16,5 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 
 def _dense_in_order(result: torch.Tensor) -> torch.Tensor:
-    """Compiled code relies on every back end giving the same strides."""
+    """Make a dense result contiguous. Compiled code relies on every back end giving the same strides."""
     return result.contiguous() if result.layout is torch.strided else result

@@ -1,4 +1,4 @@
-"""Table lookups by bit pattern, in the CPU's own tables.
+"""Lookups in the CPU's own tables: out = table[bits of x], or out = grad × table[bits of x].
 
 Operands are read once, so they are marked to leave the cache before a table's entries do.
 """
@@ -9,8 +9,7 @@ import triton.language as tl
 
 from ..strides import lie_alike
 from .convert import narrow, rounded_to_odd, widen
-from .elementwise import for_each_block, launch_over
-from .launch import kernel
+from .launch import for_each_block, kernel, launch_over
 
 
 @triton.jit
@@ -60,7 +59,7 @@ def scaled_derivatives(
 
 
 def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """A copy is never made in `out` itself: the thread that writes an element need not be its reader."""
+    """The tensor with the strides of `out`. A copy in `out` itself would race with its writers."""
     if lie_alike(out.shape, out.stride(), tensor.stride()):
         return tensor
     return torch.empty_like(out).copy_(tensor)
