@@ -153,12 +153,6 @@ def _checked_run(run: list[int], widths: Sequence[int], name: str) -> Run:
     return Run(length, terms)
 
 
-class Place(NamedTuple):
-    source: int
-    offset: int
-    length: int
-
-
 def frozen(
     keys: Sequence[Sequence[str]], lengths: Sequence[Sequence[int]], groups: Sequence[Sequence[str]]
 ) -> tuple[Names, Lengths, Names]:
@@ -186,11 +180,11 @@ def _integers(number: int, row: Sequence[int]) -> tuple[int, ...]:
         raise TypeError(f"regroup: lengths[{number}] must hold integers: {error}") from None
 
 
-def _locate(keys: Names, lengths: Lengths, groups: Names, duplicates: Duplicates) -> list[list[Place]]:
-    """Where each key of each group lies in the inputs."""
+def _locate(keys: Names, lengths: Lengths, groups: Names, duplicates: Duplicates) -> list[list[Run]]:
+    """For each key of each group, the run that copies it from its input."""
     if len(keys) != len(lengths):
         raise ValueError(f"regroup: keys describes {len(keys)} inputs, but lengths describes {len(lengths)}")
-    places: dict[str, Place] = {}
+    places: dict[str, Run] = {}
     for source, (names, sizes) in enumerate(zip(keys, lengths, strict=True)):
         if len(names) != len(sizes):
             raise ValueError(
@@ -201,11 +195,10 @@ def _locate(keys: Names, lengths: Lengths, groups: Names, duplicates: Duplicates
             if length < 0:
                 raise ValueError(f"regroup: key {name!r} has the negative length {length}")
             if name not in places or duplicates == "last":
-                places[name] = Place(source, offset, length)
+                places[name] = Run(length, ((source, offset),))
             elif duplicates == "error":
-                raise ValueError(
-                    f"regroup: key {name!r} is in keys[{places[name].source}] and again in keys[{source}]"
-                )
+                ((first, _),) = places[name].terms
+                raise ValueError(f"regroup: key {name!r} is in keys[{first}] and again in keys[{source}]")
             offset += length
     for target, names in enumerate(groups):
         for name in names:
@@ -216,11 +209,7 @@ def _locate(keys: Names, lengths: Lengths, groups: Names, duplicates: Duplicates
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _plan_text(keys: Names, lengths: Lengths, groups: Names, duplicates: Duplicates) -> str:
-    outputs = (
-        [Run(length, ((source, offset),)) for source, offset, length in group]
-        for group in _locate(keys, lengths, groups, duplicates)
-    )
-    return Plan(map(sum, lengths), outputs).text
+    return Plan(map(sum, lengths), _locate(keys, lengths, groups, duplicates)).text
 
 
 @constant_while_tracing
@@ -253,7 +242,7 @@ def table_for(keys: Names, lengths: Lengths, groups: Names) -> tuple[tuple[int, 
     uses: dict[str, list[int]] = {}
     for target, (names, places) in enumerate(zip(groups, located, strict=True)):
         column = 0
-        for name, (source, offset, length) in zip(names, places, strict=True):
+        for name, (length, ((source, offset),)) in zip(names, places, strict=True):
             uses.setdefault(name, []).append(len(rows))
             rows.append([source, target, offset, column, length, 0])
             column += length

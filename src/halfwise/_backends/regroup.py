@@ -21,20 +21,18 @@ def regroup(
     values: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], plan: Plan, key_dim: int
 ) -> None:
     """Fill new, contiguous `outputs` from dense `values` on the same device. Their shapes fit the plan."""
-    if outputs and not _by_kernel(values, outputs, plan, key_dim):
-        check_memory(*values)
-        reference.regroup(values, outputs, plan, key_dim)
-
-
-def _by_kernel(
-    values: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], plan: Plan, key_dim: int
-) -> bool:
+    if not outputs:
+        return
     if triton.serves(values[0]):
         from .triton import regroup as gpu
 
         check_storages(*values)
-        return gpu.regroup(values, outputs, plan, key_dim)
-    return values[0].is_cpu and cpu.regroup(values, outputs, plan, key_dim)
+        is_done = gpu.regroup(values, outputs, plan, key_dim)
+    else:
+        is_done = values[0].is_cpu and cpu.regroup(values, outputs, plan, key_dim)
+    if not is_done:
+        check_memory(*values)
+        reference.regroup(values, outputs, plan, key_dim)
 
 
 def host_copy(table: torch.Tensor) -> torch.Tensor:

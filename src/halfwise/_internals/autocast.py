@@ -1,6 +1,6 @@
 """Autocast's dispatch keys."""
 
-from contextlib import AbstractContextManager
+import functools
 from typing import Any
 
 import torch
@@ -18,24 +18,21 @@ DISPATCH_KEYS: tuple[str, ...] = (
     "AutocastPrivateUse1",
 )
 
-
-_KEY_SET = key_set(*DISPATCH_KEYS)
-
 # An autocast key that outranks AutocastCPU, and on which PyTorch has no kernels. No CPU tensor carries it,
 # so kernels there run only in a thread that includes it, and real CPU autocast never pays for them.
 SPARE_AUTOCAST_KEY = "AutocastIPU"
 _SPARE = torch._C._dispatch_key_parse(SPARE_AUTOCAST_KEY)
 _BOTH_AUTOCASTS = key_set(SPARE_AUTOCAST_KEY, "AutocastCPU")
 
+# A context with autocast off on every device, at a small part of `torch.autocast`'s cost. For kernels only.
+skip_autocast_keys = functools.partial(torch._C._ExcludeDispatchKeyGuard, key_set(*DISPATCH_KEYS))
+# A context in which neither the spare key nor AutocastCPU is dispatched to.
+skip_cpu_autocast = functools.partial(torch._C._ExcludeDispatchKeyGuard, _BOTH_AUTOCASTS)
 
-def out_of_tree_device_type() -> str:
-    """The name of the one backend that an extension may add. It can change after import."""
-    return torch._C._get_privateuse1_backend_name()
 
-
-def skip_autocast_keys() -> AbstractContextManager[None]:
-    """Autocast off on every device, at a small part of `torch.autocast`'s cost. For kernels only."""
-    return torch._C._ExcludeDispatchKeyGuard(_KEY_SET)
+def all_device_types() -> tuple[str, ...]:
+    """Every device type that has autocast. An extension may add one, whose name can change after import."""
+    return (*BUILT_IN_DEVICE_TYPES, torch._C._get_privateuse1_backend_name())
 
 
 def uses_spare_autocast_key() -> bool:
@@ -53,8 +50,3 @@ def use_spare_autocast_key(used: bool) -> bool:
 
 def below_cpu_autocast(keys: Any) -> Any:
     return keys - _BOTH_AUTOCASTS
-
-
-def skip_cpu_autocast() -> Any:
-    """A context in which neither the spare key nor AutocastCPU is dispatched to."""
-    return torch._C._ExcludeDispatchKeyGuard(_BOTH_AUTOCASTS)

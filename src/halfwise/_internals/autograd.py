@@ -10,12 +10,16 @@ from torch.autograd.function import _SingleLevelFunction
 
 # It serves one level of `torch.func`.
 SingleLevelFunction: Any = _SingleLevelFunction
+allow_single_level_function: Callable[[], Any] = enable_single_level_autograd_function
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 forward_ad_is_recording: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+forward_ad_recording: Callable[[bool], Any] = forward_ad._set_fwd_grad_enabled
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 # Autograd numbers a thread's nodes as it makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
+# Inside a backward pass, its `retain_graph`.
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def inside_forward_ad() -> bool:
@@ -37,21 +41,8 @@ def primal_of(tensor: torch.Tensor) -> torch.Tensor:
     return forward_ad.unpack_dual(tensor, level=0).primal
 
 
-def allow_single_level_function() -> Any:
-    return enable_single_level_autograd_function()
-
-
-def forward_ad_recording(enabled: bool) -> Any:
-    return forward_ad._set_fwd_grad_enabled(enabled)
-
-
 def node_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-def keeps_graph() -> bool:
-    """Inside a backward pass, its `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def tensors_marked_dirty(ctx: torch.autograd.function.FunctionCtx) -> tuple[torch.Tensor, ...]:

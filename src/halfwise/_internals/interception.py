@@ -16,6 +16,7 @@ _CPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU
 
 # A block whose operators no dispatch mode sees.
 hidden_from_modes: Any = torch._C._DisableTorchDispatch
+function_modes: Callable[[], list[Any]] = _get_current_function_mode_stack
 
 
 class DispatchMode(TorchDispatchMode):
@@ -45,10 +46,6 @@ def is_watched() -> bool:
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         or torch._C._get_tracing_state() is not None
     )
-
-
-def function_modes() -> list[Any]:
-    return _get_current_function_mode_stack()
 
 
 def count_flops(op: OpOverload, formula: Callable[..., int]) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .._ops.linear import linear_op
-from .._ops.matmul import matmul_op
+from .._ops.matmul import linear_op, matmul_op
 from .._ops.mlp import mlp_op
 
 

@@ -60,9 +60,9 @@ def define_operator(
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op: OpOverload = getattr(torch.ops.halfwise, name).default
-    dispatch.register_kernel(_library, name, _on_plain_tensors(kernel), "CompositeExplicitAutograd")
+    dispatch.register_kernel(_library, name, _guarded(kernel), "CompositeExplicitAutograd")
     if dense_cpu_kernel:
-        dispatch.register_kernel(_library, name, _on_plain_tensors(dense_cpu_kernel), "CPU")
+        dispatch.register_kernel(_library, name, _guarded(dense_cpu_kernel), "CPU")
     for key in ("NestedTensorCPU", "NestedTensorCUDA"):
         dispatch.register_kernel(_library, name, functools.partial(_refuse_nested, name), key)
     recording = _autograd_kernel(op, name, derivatives, unused_by_backward)
@@ -89,30 +89,27 @@ def call(op: OpOverload, *arguments: Any) -> Any:
         return op(*arguments)
 
 
-def _on_plain_tensors(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel, given plain aliases of subclass tensors, and refused while Python shuts down."""
     is_finalizing, message = sys.is_finalizing, _TOO_LATE  # by then, modules may have been emptied
 
-    def on_plain(*arguments: Any) -> Any:
+    def guarded(*arguments: Any) -> Any:
         if is_finalizing():
             raise RuntimeError(message)
         return kernel(*all_plain(arguments))
 
-    return on_plain
+    return guarded
 
 
 def _fake_kernel(fake: Callable[..., Any]) -> Callable[..., Any]:
-    is_finalizing, message = sys.is_finalizing, _TOO_LATE
-
-    def traced(*arguments: Any, **keywords: Any) -> Any:
+    def traced(*arguments: Any) -> Any:
         global _has_traced_forward_mode
-        if is_finalizing():
-            raise RuntimeError(message)
         _has_traced_forward_mode |= autograd.inside_forward_ad()
         # A graph is traced before it is looked up, and its stored backward pass may be another release's.
         _compile_cache.depend_on("operators")
-        return fake(*arguments, **keywords)
+        return fake(*arguments)
 
-    return traced
+    return _guarded(traced)
 
 
 def _refuse_nested(name: str, *arguments: Any) -> None:

@@ -7,10 +7,9 @@ import torch
 from .._backends.operands import check_memory
 from .._backends.reference.activations import ACTIVATIONS
 from .._internals.tensors import is_ordinary
-from .activation_backward import check_activation
 from .define import call
-from .linear import linear_op
-from .mlp import mlp
+from .matmul import linear_op
+from .mlp import check_activation, mlp
 
 
 def linear(

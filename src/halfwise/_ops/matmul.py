@@ -1,4 +1,4 @@
-"""`halfwise::matmul`."""
+"""`halfwise::matmul` and `halfwise::linear`, which share their gradients and their rule for `vmap`."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.matmul(a, b)
 
 
-def product_gradients(
+def _product_gradients(
     a: torch.Tensor, b: torch.Tensor, grad: torch.Tensor, needed: Sequence[bool], operands: Sequence[Any]
 ) -> list[torch.Tensor | None]:
     """The gradients of `a @ b`. `operands` are from `_describe_operands`; an unused factor may be None."""
@@ -73,7 +73,7 @@ def _broadcasts_joined_to_depth(
     return stacked(left.mT).mT, stacked(right)
 
 
-def unused_factors(a: torch.Tensor, b: torch.Tensor, *others: Any) -> list[int]:
+def _unused_factors(a: torch.Tensor, b: torch.Tensor, *others: Any) -> list[int]:
     """The places of the factors that backward does not need, so that a frozen layer frees its input."""
     return [0] * (not b.requires_grad) + [1] * (not a.requires_grad)
 
@@ -86,14 +86,14 @@ class _Derivatives:
 
     def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
         a, b = ctx.saved_tensors
-        return product_gradients(a, b, grad, needed, ctx.operands)
+        return _product_gradients(a, b, grad, needed, ctx.operands)
 
     def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
         (a, b), (da, db) = saved, tangents
         return total([None if da is None else matmul_op(da, b), None if db is None else matmul_op(a, db)])
 
 
-def mapped_product(a: torch.Tensor, a_dim: int | None, b: torch.Tensor, b_dim: int | None) -> torch.Tensor:
+def _mapped_product(a: torch.Tensor, a_dim: int | None, b: torch.Tensor, b_dim: int | None) -> torch.Tensor:
     """`a @ b` under `vmap`, with the mapped dimension first."""
     a_rank, b_rank = a.dim() - (a_dim is not None), b.dim() - (b_dim is not None)
     if a_rank == 0 or b_rank == 0:
@@ -113,13 +113,7 @@ def mapped_product(a: torch.Tensor, a_dim: int | None, b: torch.Tensor, b_dim: i
     return result.squeeze(-1) if b_rank == 1 else result
 
 
-def _vmap(
-    info: Any, dims: Sequence[int | None], a: torch.Tensor, b: torch.Tensor
-) -> tuple[torch.Tensor, int]:
-    return mapped_product(a, dims[0], b, dims[1]), 0
-
-
-def product_flops(first: Sequence[int], *others: Any, out_shape: Sequence[int]) -> int:
+def _product_flops(first: Sequence[int], *others: Any, out_shape: Sequence[int]) -> int:
     return 2 * math.prod(out_shape) * first[-1]
 
 
@@ -128,8 +122,72 @@ matmul_op = define_operator(
     kernel=products.matmul,
     fake=reference.matmul,
     derivatives=_Derivatives(),
-    vmap=_vmap,
-    unused_by_backward=unused_factors,
-    flops=product_flops,
+    vmap=lambda info, dims, a, b: (_mapped_product(a, dims[0], b, dims[1]), 0),
+    unused_by_backward=_unused_factors,
+    flops=_product_flops,
 )
 register_autocast(matmul_op)
+
+
+class _LinearDerivatives:
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        x, weight, bias = arguments
+        ctx.operands = (x.shape, False), (weight.shape[::-1], weight.dim() == 2)
+        ctx.bias_shape = None if bias is None else bias.shape
+        ctx.output_shape = output.shape
+        return x, weight
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        x, weight = ctx.saved_tensors
+        grad_x, grad_transposed = _product_gradients(
+            x, weight.t() if needed[0] else weight, grad, needed, ctx.operands
+        )
+        return (
+            grad_x,
+            None if grad_transposed is None else grad_transposed.t(),
+            grad.sum_to_size(ctx.bias_shape) if needed[2] else None,
+        )
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (x, weight), (dx, dweight, dbias) = saved, tangents
+        if dx is None and dweight is None:
+            return dbias.expand(ctx.output_shape).clone(memory_format=torch.contiguous_format)
+        return total(
+            [
+                None if dx is None else linear_op(dx, weight, dbias),
+                None if dweight is None else linear_op(x, dweight, dbias if dx is None else None),
+            ]
+        )
+
+
+def mapped_linear(
+    dims: Sequence[int | None], x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`linear` under `vmap`, with the mapped dimension first."""
+    x_dim, weight_dim, bias_dim = (*dims, None)[:3]
+    if x_dim is not None and weight_dim is None and bias_dim is None and x.dim() > 1:
+        return linear_op(x.movedim(x_dim, 0), weight, bias)
+    if weight_dim is not None:
+        weight, weight_dim = weight.movedim(weight_dim, 0), 0
+    transposed = weight.mT if weight.dim() - (weight_dim is not None) == 2 else weight
+    if x_dim is None and weight_dim is None:
+        result = linear_op(x, weight).unsqueeze(0)
+    else:
+        result = _mapped_product(x, x_dim, transposed, weight_dim)
+    if bias is not None and bias_dim is not None:
+        bias = bias.movedim(bias_dim, 0)
+        while bias.dim() < result.dim():
+            bias = bias.unsqueeze(1)
+    return result if bias is None else result + bias
+
+
+linear_op = define_operator(
+    "linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
+    kernel=products.linear,
+    fake=reference.linear,
+    derivatives=_LinearDerivatives(),
+    vmap=lambda info, dims, *arguments: (mapped_linear(dims, *arguments), 0),
+    unused_by_backward=_unused_factors,
+    flops=_product_flops,
+)
+register_autocast(linear_op)

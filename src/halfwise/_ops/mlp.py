@@ -2,6 +2,8 @@
 
 What backward needs is returned after the output, and not hidden on the context. That is what lets a second
 derivative flow through it, and lets the compiler see it.
+
+`halfwise::activation_backward` is backward's step between two products: grad × slope, and its sum over rows.
 """
 
 import functools
@@ -13,14 +15,12 @@ import torch
 
 from .._backends import mlp as backend
 from .._backends.operands import check_memory
-from .._backends.reference.activations import ACTIVATIONS
+from .._backends.reference.activations import ACTIVATIONS, widened
 from .._internals.tensors import is_ordinary
 from ..amp import register_autocast
 from ..amp._operators import cast_argument
-from .activation_backward import activation_backward_op, check_activation, sum_over_rows
 from .define import call, define_operator, mapped_first, total
-from .linear import linear_op, mapped_linear
-from .matmul import matmul_op
+from .matmul import linear_op, mapped_linear, matmul_op
 
 Biases = Sequence[torch.Tensor | None]
 
@@ -204,7 +204,7 @@ class _Derivatives:
                 )
                 weight_grads[layer] = matmul_op(rows.t(), input_rows)
             if needed[2][layer]:
-                bias_grads[layer] = sum_over_rows(flowing) if bias_grad is None else bias_grad
+                bias_grads[layer] = _sum_over_rows(flowing) if bias_grad is None else bias_grad
             needed_below = needed[0] or any(needed[1][:layer]) or any(needed[2][:layer])
             flowing = matmul_op(flowing, weights[layer]) if needed_below else None
             if not needed_below:
@@ -280,3 +280,75 @@ mlp_op = define_operator(
     flops=_flops,
 )
 register_autocast(mlp_op)
+
+
+def check_activation(caller: str, activation: object) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"{caller}: unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
+
+
+def _check_slope(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> None:
+    check_activation("activation_backward", activation)
+    facts = [(x.shape, x.dtype, x.device, x.layout) for x in (grad, kept)]
+    if facts[0] != facts[1] or grad.dim() == 0 or grad.layout is not torch.strided:
+        raise ValueError(
+            f"activation_backward: needs two like dense tensors with a dimension, but got {facts}"
+        )
+
+
+def _slope_kernel(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
+    _check_slope(grad, kept, activation)
+    return backend.activation_backward(grad, kept, activation)
+
+
+def _slope_fake(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
+    _check_slope(grad, kept, activation)
+    return [grad.new_empty(grad.shape), grad.new_empty(grad.shape[-1:])]
+
+
+def _sum_over_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2).sum(0)
+
+
+class _SlopeDerivatives:
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        ctx.activation = ACTIVATIONS[arguments[2]]
+        return arguments[:2]
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        upstream, kept = ctx.saved_tensors
+        check_memory(upstream, kept, *grad)
+        both = total([None if part is None else widened(part) for part in grad])
+        by_upstream = both * ctx.activation.slope(widened(kept)) if needed[0] else None
+        by_kept = both * upstream * ctx.activation.slope_derivative(widened(kept)) if needed[1] else None
+        return *(None if part is None else part.to(kept.dtype) for part in (by_upstream, by_kept)), None
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (upstream, kept), (d_upstream, d_kept, _) = saved, tangents
+        terms = [
+            None if d_upstream is None else ctx.activation.slope(widened(kept)) * d_upstream,
+            None if d_kept is None else ctx.activation.slope_derivative(widened(kept)) * d_kept * upstream,
+        ]
+        tangent = total(terms)
+        return [tangent.to(kept.dtype), _sum_over_rows(tangent).to(kept.dtype)]
+
+
+def _slope_vmap(
+    info: Any, dims: Sequence[Any], grad: torch.Tensor, kept: torch.Tensor, activation: str
+) -> Any:
+    """The mapped dimension joins the columns, since it must not be summed."""
+    moved = [
+        x.unsqueeze(-2).expand(*x.shape[:-1], info.batch_size, -1) if dim is None else x.movedim(dim, -2)
+        for x, dim in zip((grad, kept), dims, strict=False)
+    ]
+    results = activation_backward_op(moved[0].flatten(-2), moved[1].flatten(-2), activation)
+    return [result.unflatten(-1, moved[0].shape[-2:]).movedim(-2, 0) for result in results], [0, 0]
+
+
+activation_backward_op = define_operator(
+    "activation_backward(Tensor grad, Tensor kept, str activation) -> Tensor[]",
+    kernel=_slope_kernel,
+    fake=_slope_fake,
+    derivatives=_SlopeDerivatives(),
+    vmap=_slope_vmap,
+)

@@ -148,27 +148,21 @@ def _vmap(
 
 
 def _outputs(
-    values: Sequence[torch.Tensor], plan: Plan, dtype: torch.dtype | None, key_dim: int
-) -> list[torch.Tensor]:
-    shapes = [value.shape for value in values]
+    values: Sequence[torch.Tensor], text: str, dtype: torch.dtype | None = None, key_dim: int = 1
+) -> tuple[list[torch.Tensor], Plan]:
+    """Check a call of `regroup`, and allocate its outputs."""
+    plan, shapes = parse(text), [value.shape for value in values]
     batch = _batch_size(shapes, key_dim)
     _check_widths(shapes, plan.input_widths, key_dim, "lengths", "adds up to")
-    return _new_outputs(values, batch, plan.output_widths, dtype, key_dim)
+    return _new_outputs(values, batch, plan.output_widths, dtype, key_dim), plan
 
 
 def _kernel(
     values: Sequence[torch.Tensor], text: str, dtype: torch.dtype | None = None, key_dim: int = 1
 ) -> list[torch.Tensor]:
-    plan = parse(text)
-    outputs = _outputs(values, plan, dtype, key_dim)
+    outputs, plan = _outputs(values, text, dtype, key_dim)
     backend.regroup(values, outputs, plan, key_dim)
     return outputs
-
-
-def _fake(
-    values: Sequence[torch.Tensor], text: str, dtype: torch.dtype | None = None, key_dim: int = 1
-) -> list[torch.Tensor]:
-    return _outputs(values, parse(text), dtype, key_dim)
 
 
 def _gradients(
@@ -227,7 +221,7 @@ def _plan_vmap(
 regroup_op = define_operator(
     "regroup(Tensor[] values, str plan, ScalarType? dtype=None, int key_dim=1) -> Tensor[]",
     kernel=_kernel,
-    fake=_fake,
+    fake=lambda *arguments: _outputs(*arguments)[0],
     derivatives=_Derivatives(),
     vmap=_plan_vmap,
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._backends.operands import check_memory
 from .._containers import enter, items_of, rebuild, tensors_in
-from .._internals.autocast import BUILT_IN_DEVICE_TYPES, out_of_tree_device_type
+from .._internals.autocast import BUILT_IN_DEVICE_TYPES, all_device_types
 
 Policy: TypeAlias = torch.dtype | Literal["active", "promote"]
 
@@ -24,7 +24,7 @@ def check_policy(caller: str, cast_inputs: object, *, optional: bool) -> None:
 
 
 def supports_autocast(device_type: str) -> bool:
-    return device_type in BUILT_IN_DEVICE_TYPES or device_type == out_of_tree_device_type()
+    return device_type in BUILT_IN_DEVICE_TYPES or device_type in all_device_types()
 
 
 def _governing_device(tensor: Tensor, only: str | None = None) -> str | None:

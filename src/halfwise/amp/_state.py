@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 
-from .._internals.autocast import BUILT_IN_DEVICE_TYPES, out_of_tree_device_type
+from .._internals.autocast import BUILT_IN_DEVICE_TYPES, all_device_types
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ State: TypeAlias = tuple[tuple[DeviceState, ...], bool]  # devices, cache enable
 def record_state(ctx: Any) -> None:
     """Keep the present state of every device type on `ctx`, which belongs to one call."""
     devices = [
-        (name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in _device_types()
+        (name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in all_device_types()
     ]
     ctx._halfwise_autocast = (tuple(devices), torch.is_autocast_cache_enabled())
 
@@ -27,7 +27,7 @@ def recorded_state(ctx: Any) -> State | None:
 
 
 def enabled_devices(only: str | None = None) -> list[str]:
-    names = _device_types() if only is None else (only,)
+    names = all_device_types() if only is None else (only,)
     return [name for name in names if torch.is_autocast_enabled(name)]
 
 
@@ -92,7 +92,3 @@ def _run_traced(devices: list[DeviceState], cache_enabled: bool | None, body: Ca
     name, enabled, dtype = devices[0]
     with torch.autocast(name, dtype, enabled, cache_enabled):
         return _run_traced(devices[1:], cache_enabled, body)
-
-
-def _device_types() -> tuple[str, ...]:
-    return (*BUILT_IN_DEVICE_TYPES, out_of_tree_device_type())

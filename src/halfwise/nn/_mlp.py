@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from .._internals.modules import attributes, has_hooks
-from .._ops.activation_backward import check_activation
-from .._ops.mlp import mlp
+from .._ops.mlp import check_activation, mlp
 
 _ACTIVATION_NAMES = {
     nn.ReLU: "relu",

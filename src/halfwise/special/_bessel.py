@@ -37,7 +37,7 @@ def bessel_i(nu: int, order: int, x: Tensor) -> Tensor:
         root = (x / 2).exp()
         return _damped_i(nu, order, x) * root * root
 
-    result = piecewise(size, size <= _ASCENDING_UP_TO, lambda x: _small_i(nu, order, x), large)
+    result = piecewise(size, size <= _ASCENDING_UP_TO, lambda x: _ascending_by_rank(1, nu + order, x), large)
     return _with_sign_of(x, result) if (nu + order) % 2 else result
 
 
@@ -69,11 +69,6 @@ def _small_log(x: Tensor) -> Tensor:
     return torch.where(q < 2.0**-16, tiny, torch.log1p(q * polynomial(q, _ascending_coefficients(0)[1:])))
 
 
-def _small_i(nu: int, order: int, x: Tensor) -> Tensor:
-    """A derivative of I_ν. All terms are positive, so it is closer than PyTorch's Chebyshev series."""
-    return _ascending_by_rank(1, nu + order, x)  # I₀' is I₁
-
-
 def _damped_i(nu: int, order: int, x: Tensor) -> Tensor:
     """e⁻ˣ times a derivative of I_ν, for x ≥ 0."""
 
@@ -88,7 +83,9 @@ def _damped_i(nu: int, order: int, x: Tensor) -> Tensor:
             case _:
                 return torch.special.i1e(x) * (1 + 2 / (x * x)) - torch.special.i0e(x) / x
 
-    return piecewise(x, x <= _ASCENDING_UP_TO, lambda x: _small_i(nu, order, x) * (-x).exp(), large)
+    return piecewise(
+        x, x <= _ASCENDING_UP_TO, lambda x: _ascending_by_rank(1, nu + order, x) * (-x).exp(), large
+    )
 
 
 def _scaled_i(nu: int, order: int, x: Tensor) -> Tensor:
@@ -207,7 +204,11 @@ def _ascending(nu: int, q: Tensor) -> Tensor:
 
 
 def _ascending_by_rank(sign: int, rank: int, x: Tensor) -> Tensor:
-    """By rank: I₀, I₁, I₁' and I₁''. With a sign of −1, the same of J."""
+    """By rank: I₀, I₁, I₁' and I₁''. With a sign of −1, the same of J.
+
+    I₀' is I₁, so a derivative's rank is `nu + order`. I's terms are all positive, which makes this closer
+    than PyTorch's Chebyshev series.
+    """
     half = x / 2
     q = sign * half * half
     match rank:

@@ -4,10 +4,11 @@ import functools
 import inspect
 import unittest
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from numbers import Real
 from typing import Any, TypeVar, cast
+from unittest import mock
 
 import torch
 
@@ -146,21 +147,11 @@ def _tolerance(case: Any, tolerance: float) -> Iterator[None]:
             case.precision = before
 
 
-@contextmanager
-def _subtests_named(entered: Mode, case: Any) -> Iterator[None]:
-    """A subtest reports its own failure, which never reaches the decorator."""
+def _subtests_named(entered: Mode, case: Any) -> AbstractContextManager[object]:
+    """Put the mode's name on subtests. Each reports its own failure, which never reaches the decorator."""
     if not isinstance(case, unittest.TestCase):
-        yield
-        return
-    attributes = vars(case)
-    before = attributes.get("subTest", _ABSENT)
-    attributes["subTest"] = functools.partial(case.subTest, precision_mode=entered.name)
-    try:
-        yield
-    finally:
-        del attributes["subTest"]
-        if before is not _ABSENT:
-            attributes["subTest"] = before
+        return nullcontext()
+    return mock.patch.object(case, "subTest", functools.partial(case.subTest, precision_mode=entered.name))
 
 
 @contextmanager
