@@ -1,6 +1,7 @@
 """The sources that key the kernel cache are all that can shape machine code."""
 
 import ast
+import dis
 import sys
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def test_emitting_a_kernel_runs_and_reads_no_host_code():
     used = {}
     for code in ran:
         if PACKAGE in (path := Path(code.co_filename)).parents:
-            used.setdefault(path, set()).update(code.co_names)
+            names = (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+            used.setdefault(path, set()).update(names)
     assert used
     assert used.keys() <= KEYED
     assert not {name for path, names in used.items() for name in names & unkeyed_imports(path).keys()}
