@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import halfwise as hw
 from halfwise._backends import regroup as backend
-from halfwise._backends.cpu.regroup import launch
+from halfwise._backends.cpu import regroup as cpu
 from halfwise._backends.reference import regroup as reference
-from halfwise._regroup_plan.plan import transposed
+from halfwise._regroup_plan import transposed
 from tests.guarded import guarded
 from tests.regroup.backends import REMAINDERS, check_conversions, fill, plan_of
 from tests.regroup.oracle import (
@@ -32,10 +32,10 @@ from tests.tensors import in_sparse_file, random_bits
 
 @pytest.fixture
 def lookups(monkeypatch):
-    """The instruction set and the variant of each kernel that a launch asks for."""
-    launch._prepare.cache_clear()
-    yield calls_to(monkeypatch, launch, "regroup_runs")
-    launch._prepare.cache_clear()
+    """The arguments of each launch that is made. The last is the variant."""
+    cpu._prepare.cache_clear()
+    yield calls_to(monkeypatch, cpu.regroup_runs, "bind")
+    cpu._prepare.cache_clear()
 
 
 def between_guards(values, plan, dtype, key_dim=1):
@@ -59,12 +59,12 @@ def test_copies_stay_in_bounds(isa, kind):
     "lengths", [[[64, 192, 64], [128] * 5], [[64, 192, 63], [128] * 5]], ids=["lines", "odd"]
 )
 def test_large_outputs_are_streamed_if_they_are_whole_cache_lines(isa, kind, lengths, monkeypatch, lookups):
-    monkeypatch.setattr(launch, "_STREAMED_BYTES", 0)
+    monkeypatch.setattr(cpu, "_STREAMED_BYTES", 0)
     spec = shuffled(lengths)
     for layout in LAYOUTS.values():
         values = [layout(random_bits((70, sum(row)), kind)) for row in lengths]
         assert_same_bytes(between_guards(values, plan_of(spec), kind), sliced(values, *spec))
-    assert any(variant.streams for _, variant in lookups) == (lengths[0][-1] == 64)
+    assert any(variant.streams for *_, variant in lookups) == (lengths[0][-1] == 64)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -78,7 +78,7 @@ def test_a_large_gradient_with_an_unused_key(set_threads, lookups, threads, shif
     outputs = [torch.ones(shift + batch * width)[shift:].view(batch, width) for width in plan.output_widths]
     backend.regroup(grads, outputs, plan, 1)
     assert_same_bytes(outputs, summed_gradients(grads, spec, batch, torch.float32))
-    assert [variant.streams for _, variant in lookups] == [shift == 0]
+    assert [variant.streams for *_, variant in lookups] == [shift == 0]
 
 
 @pytest.mark.parametrize("length", [1, 3, 8, 31, 64, 100, 300])

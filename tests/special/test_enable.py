@@ -180,3 +180,23 @@ def test_an_exported_program_needs_no_halfwise():
     program = torch.export.export(Bessel(), (torch.ones(4).bfloat16(),)).run_decompositions()
     called = [node.target for node in program.graph.nodes if node.op == "call_function"]
     assert called == [torch.ops.aten.i0.default]
+
+
+@hw.enable()
+def test_compiled_backward_with_an_expanded_gradient_and_a_transposed_input(fresh_compiler):
+    def summed(x):
+        return torch.special.i0e(x).sum(1)
+
+    x, upstream = torch.randn(5, 3).bfloat16().t(), torch.randn(3).bfloat16()
+    assert_same_bits(gradient(torch.compile(summed), x, upstream), gradient(summed, x, upstream))
+
+
+def test_a_sparse_gradient_stays_sparse():
+    def look_up(table):
+        return torch.nn.functional.embedding(torch.tensor([1, 3]), torch.i0(table), sparse=True)
+
+    table, upstream = torch.randn(5, 3).bfloat16(), torch.ones(2, 3).bfloat16()
+    stock, ours = gradient(look_up, table, upstream), hw.enable()(gradient)(look_up, table, upstream)
+    assert ours.layout == stock.layout
+    exact = gradient(look_up, table.double(), upstream.double())
+    assert_same_bits(ours.to_dense(), exact.to_dense().bfloat16())

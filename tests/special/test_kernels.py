@@ -6,7 +6,7 @@ import torch
 import halfwise as hw
 from halfwise._backends.cpu import lookup
 from halfwise._backends.reference import lookup as reference
-from halfwise.special._definitions import DEFINITIONS
+from halfwise.special._functions import DEFINITIONS
 from tests.guarded import guarded
 from tests.special.lookups import check, check_ties, random_slopes
 from tests.tensors import every_value, random_bits
@@ -61,6 +61,8 @@ def test_the_operators_check_their_arguments():
     x = torch.ones(4, dtype=torch.float16)
     with pytest.raises(ValueError, match=r"gradient has shape \[2\] on cpu, but the input has shape \[4\]"):
         torch.ops.halfwise.tabulate_backward(x[:2], x, "i0", 1)
+    with pytest.raises(ValueError, match=r"strides \[0\] are not those of a dense tensor of shape \[4\]"):
+        torch.ops.halfwise.tabulate_backward(x, x, "i0", 1, [0])
     with pytest.raises(ValueError, match="at least 1, but it is 0"):
         torch.ops.halfwise.tabulate_backward(x, x, "i0", 0)
     with pytest.raises(NotImplementedError, match=r"it is torch\.int16"):

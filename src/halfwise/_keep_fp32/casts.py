@@ -17,8 +17,7 @@ from .._containers import enter, items_of, rebuild, tensors_in
 from .._formats import HALF_DTYPES
 from .._internals.interception import function_modes
 from .._internals.tensors import times_changed
-from .._ops.linear import linear_op
-from .._ops.matmul import matmul_op
+from .._ops.matmul import linear_op, matmul_op
 from .._ops.mlp import mlp_op
 
 

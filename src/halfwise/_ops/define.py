@@ -13,7 +13,7 @@ import torch
 from torch.overrides import has_torch_function
 
 from .. import _compile_cache
-from .._internals import autograd, dispatch, operators
+from .._internals import autograd, dispatch, interception, operators
 from .._internals.operators import OpOverload
 from .._internals.subclasses import all_plain
 
@@ -49,18 +49,20 @@ def define_operator(
     vmap: Callable[..., Any],
     dense_cpu_kernel: Callable[..., Any] | None = None,
     unused_by_backward: Callable[..., Sequence[int]] | None = None,
+    flops: Callable[..., int] | None = None,
     tags: Sequence[torch.Tag] = (),
 ) -> OpOverload:
     """Define `torch.ops.halfwise.<name>`. The schema has no keyword-only arguments and mutates nothing.
 
     `unused_by_backward` takes the arguments. It gives the places of those saved tensors that are not needed
-    for the gradients of the arguments that require one.
+    for the gradients of the arguments that require one. `flops` takes them with shapes in place of tensors,
+    and `out_shape`.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op: OpOverload = getattr(torch.ops.halfwise, name).default
-    dispatch.register_kernel(_library, name, _on_plain_tensors(kernel), "CompositeExplicitAutograd")
+    dispatch.register_kernel(_library, name, _guarded(kernel), "CompositeExplicitAutograd")
     if dense_cpu_kernel:
-        dispatch.register_kernel(_library, name, _on_plain_tensors(dense_cpu_kernel), "CPU")
+        dispatch.register_kernel(_library, name, _guarded(dense_cpu_kernel), "CPU")
     for key in ("NestedTensorCPU", "NestedTensorCUDA"):
         dispatch.register_kernel(_library, name, functools.partial(_refuse_nested, name), key)
     recording = _autograd_kernel(op, name, derivatives, unused_by_backward)
@@ -70,11 +72,13 @@ def define_operator(
             dispatch.register_kernel(_library, name, _materialising_kernel(op), key)
     torch.library.register_fake(op, _fake_kernel(fake), lib=_library)
     torch.library.register_vmap(op, vmap, lib=_library)
+    if flops:
+        interception.count_flops(op, flops)
     return op
 
 
 def call(op: OpOverload, *arguments: Any) -> Any:
-    """From a public function. It skips the autograd kernel if no derivative can be wanted."""
+    """Call an operator from a public function, past the autograd kernel if no derivative can be wanted."""
     if torch.compiler.is_compiling() or autograd.is_transformed() or _has_traced_forward_mode:
         return op(*arguments)
     flat = _flatten(arguments)
@@ -85,30 +89,27 @@ def call(op: OpOverload, *arguments: Any) -> Any:
         return op(*arguments)
 
 
-def _on_plain_tensors(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel, given plain aliases of subclass tensors, and refused while Python shuts down."""
     is_finalizing, message = sys.is_finalizing, _TOO_LATE  # by then, modules may have been emptied
 
-    def on_plain(*arguments: Any) -> Any:
+    def guarded(*arguments: Any) -> Any:
         if is_finalizing():
             raise RuntimeError(message)
         return kernel(*all_plain(arguments))
 
-    return on_plain
+    return guarded
 
 
 def _fake_kernel(fake: Callable[..., Any]) -> Callable[..., Any]:
-    is_finalizing, message = sys.is_finalizing, _TOO_LATE
-
-    def traced(*arguments: Any, **keywords: Any) -> Any:
+    def traced(*arguments: Any) -> Any:
         global _has_traced_forward_mode
-        if is_finalizing():
-            raise RuntimeError(message)
         _has_traced_forward_mode |= autograd.inside_forward_ad()
         # A graph is traced before it is looked up, and its stored backward pass may be another release's.
         _compile_cache.depend_on("operators")
-        return fake(*arguments, **keywords)
+        return fake(*arguments)
 
-    return traced
+    return _guarded(traced)
 
 
 def _refuse_nested(name: str, *arguments: Any) -> None:
@@ -116,7 +117,7 @@ def _refuse_nested(name: str, *arguments: Any) -> None:
 
 
 def _materialising_kernel(op: OpOverload) -> Callable[..., Any]:
-    """PyTorch resolves lazy signs and zeros before a kernel sees them, but not inside a `Tensor?[]`."""
+    """A kernel that resolves lazy signs and zeros. PyTorch does that itself, except in a `Tensor?[]`."""
 
     def materialised(argument: Any) -> Any:
         if isinstance(argument, list):
@@ -215,6 +216,11 @@ def _autograd_kernel(
         return list(output) if isinstance(output, tuple) else output
 
     return kernel
+
+
+def mapped_first(x: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:
+    """`x` with `vmap`'s dimension first. One that is not mapped is expanded to that dimension's size."""
+    return x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
 
 
 def total(terms: Sequence[torch.Tensor | None]) -> torch.Tensor:

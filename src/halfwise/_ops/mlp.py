@@ -2,8 +2,11 @@
 
 What backward needs is returned after the output, and not hidden on the context. That is what lets a second
 derivative flow through it, and lets the compiler see it.
+
+`halfwise::activation_backward` is backward's step between two products: grad × slope, and its sum over rows.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,15 +15,12 @@ import torch
 
 from .._backends import mlp as backend
 from .._backends.operands import check_memory
-from .._backends.reference.activations import ACTIVATIONS
+from .._backends.reference.activations import ACTIVATIONS, widened
 from .._internals.tensors import is_ordinary
 from ..amp import register_autocast
 from ..amp._operators import cast_argument
-from .activation_backward import activation_backward_op, check_activation, sum_over_rows
-from .define import call, define_operator, total
-from .flops import count_flops
-from .linear import linear_op, mapped_linear
-from .matmul import matmul_op
+from .define import call, define_operator, mapped_first, total
+from .matmul import linear_op, mapped_linear, matmul_op
 
 Biases = Sequence[torch.Tensor | None]
 
@@ -58,7 +58,7 @@ def _layer_activations(layers: int, activation: str, activate_last: bool) -> tup
 def _unfused(
     x: Any, weights: Sequence[Any], biases: Biases, activation: str, activate_last: bool
 ) -> torch.Tensor:
-    """For sparse and subclass tensors."""
+    """The stack in plain PyTorch, for sparse and subclass tensors."""
     if any(isinstance(bias, str) for bias in biases):
         raise TypeError(
             "mlp: biases must be tensors or None, but got text; the activation comes after biases"
@@ -115,6 +115,7 @@ def _describe(tensor: torch.Tensor) -> str:
 
 
 def _kernel(
+    is_dense_cpu: bool,
     x: torch.Tensor,
     weights: Sequence[torch.Tensor],
     biases: Biases,
@@ -122,25 +123,12 @@ def _kernel(
     activate_last: bool,
     keep: bool,
 ) -> list[torch.Tensor]:
+    activations = _layer_activations(len(weights), activation, activate_last)
+    may_infer = is_dense_cpu and not keep and activation in ACTIVATIONS and len(weights) == len(biases)
+    if may_infer and (output := backend.infer(x, weights, biases, activations)) is not None:
+        return [output]
     _check(x, weights, biases, activation)
-    return backend.mlp(x, weights, biases, _layer_activations(len(weights), activation, activate_last), keep)
-
-
-def _dense_cpu_kernel(
-    x: torch.Tensor,
-    weights: Sequence[torch.Tensor],
-    biases: Biases,
-    activation: str,
-    activate_last: bool,
-    keep: bool,
-) -> list[torch.Tensor]:
-    if not keep and activation in ACTIVATIONS and len(weights) == len(biases):
-        output = backend.infer(
-            x, weights, biases, _layer_activations(len(weights), activation, activate_last)
-        )
-        if output is not None:
-            return [output]
-    return _kernel(x, weights, biases, activation, activate_last, keep)
+    return backend.mlp(x, weights, biases, activations, keep)
 
 
 def _fake(
@@ -216,7 +204,7 @@ class _Derivatives:
                 )
                 weight_grads[layer] = matmul_op(rows.t(), input_rows)
             if needed[2][layer]:
-                bias_grads[layer] = sum_over_rows(flowing) if bias_grad is None else bias_grad
+                bias_grads[layer] = _sum_over_rows(flowing) if bias_grad is None else bias_grad
             needed_below = needed[0] or any(needed[1][:layer]) or any(needed[2][:layer])
             flowing = matmul_op(flowing, weights[layer]) if needed_below else None
             if not needed_below:
@@ -256,7 +244,7 @@ def _vmap(
         _check_counts(weights, biases)
         # `vmap` comes before autocast, and a float32 bias would widen its layer's output.
         x, weights, biases = cast_argument([x, list(weights), list(biases)], None)
-        x = x.expand(info.batch_size, *x.shape) if x_dim is None else x.movedim(x_dim, 0)
+        x = mapped_first(x, x_dim, info.batch_size)
         activations = _layer_activations(len(weights), activation, activate_last)
         after, before = [x], []
         for layer, name in enumerate(activations):
@@ -271,7 +259,7 @@ def _vmap(
 
 
 def _unused(x: torch.Tensor, weights: Sequence[torch.Tensor], *others: Any) -> list[int]:
-    """Unless the layers are computed again, the input is needed only for the first weight's gradient."""
+    """The place of `x`, if backward can do without it: the first weight is frozen, and layers are kept."""
     keep = others[-1]
     return [0] if keep and not weights[0].requires_grad else []
 
@@ -283,12 +271,84 @@ def _flops(x: Sequence[int], weights: Sequence[Sequence[int]], *others: Any, out
 mlp_op = define_operator(
     "mlp(Tensor x, Tensor[] weights, Tensor?[] biases, str activation, bool activate_last, bool keep) "
     "-> Tensor[]",
-    kernel=_kernel,
-    dense_cpu_kernel=_dense_cpu_kernel,
+    kernel=functools.partial(_kernel, False),
+    dense_cpu_kernel=functools.partial(_kernel, True),
     fake=_fake,
     derivatives=_Derivatives(),
     vmap=_vmap,
     unused_by_backward=_unused,
+    flops=_flops,
 )
 register_autocast(mlp_op)
-count_flops(mlp_op, _flops)
+
+
+def check_activation(caller: str, activation: object) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"{caller}: unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
+
+
+def _check_slope(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> None:
+    check_activation("activation_backward", activation)
+    facts = [(x.shape, x.dtype, x.device, x.layout) for x in (grad, kept)]
+    if facts[0] != facts[1] or grad.dim() == 0 or grad.layout is not torch.strided:
+        raise ValueError(
+            f"activation_backward: needs two like dense tensors with a dimension, but got {facts}"
+        )
+
+
+def _slope_kernel(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
+    _check_slope(grad, kept, activation)
+    return backend.activation_backward(grad, kept, activation)
+
+
+def _slope_fake(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
+    _check_slope(grad, kept, activation)
+    return [grad.new_empty(grad.shape), grad.new_empty(grad.shape[-1:])]
+
+
+def _sum_over_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2).sum(0)
+
+
+class _SlopeDerivatives:
+    def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
+        ctx.activation = ACTIVATIONS[arguments[2]]
+        return arguments[:2]
+
+    def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
+        upstream, kept = ctx.saved_tensors
+        check_memory(upstream, kept, *grad)
+        both = total([None if part is None else widened(part) for part in grad])
+        by_upstream = both * ctx.activation.slope(widened(kept)) if needed[0] else None
+        by_kept = both * upstream * ctx.activation.slope_derivative(widened(kept)) if needed[1] else None
+        return *(None if part is None else part.to(kept.dtype) for part in (by_upstream, by_kept)), None
+
+    def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        (upstream, kept), (d_upstream, d_kept, _) = saved, tangents
+        terms = [
+            None if d_upstream is None else ctx.activation.slope(widened(kept)) * d_upstream,
+            None if d_kept is None else ctx.activation.slope_derivative(widened(kept)) * d_kept * upstream,
+        ]
+        tangent = total(terms)
+        return [tangent.to(kept.dtype), _sum_over_rows(tangent).to(kept.dtype)]
+
+
+def _slope_vmap(
+    info: Any, dims: Sequence[Any], grad: torch.Tensor, kept: torch.Tensor, activation: str
+) -> Any:
+    """The mapped dimension joins the columns, since it must not be summed."""
+    moved = [
+        x.unsqueeze(-2).expand(*x.shape[:-1], info.batch_size, -1) if dim is None else x.movedim(dim, -2)
+        for x, dim in zip((grad, kept), dims, strict=False)
+    ]
+    results = activation_backward_op(moved[0].flatten(-2), moved[1].flatten(-2), activation)
+    return [result.unflatten(-1, moved[0].shape[-2:]).movedim(-2, 0) for result in results], [0, 0]
+
+
+activation_backward_op = define_operator(
+    "activation_backward(Tensor grad, Tensor kept, str activation) -> Tensor[]",
+    kernel=_slope_kernel,
+    fake=_slope_fake,
+    derivatives=_SlopeDerivatives(),
+    vmap=_slope_vmap,
+)

@@ -9,8 +9,10 @@ import torch
 
 from .._backends import tabulated
 from .._backends.operands import check_memory
+from .._backends.strides import elementwise_strides
 from .._formats import HALF_DTYPES
-from .define import call, define_operator, total
+from .._internals.tensors import is_plain
+from .define import call, define_operator, mapped_first, total
 
 
 class Tabulated:
@@ -96,7 +98,13 @@ class _Derivatives:
         return (x,)
 
     def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
-        return tabulate_backward_op(grad, *ctx.saved_tensors, ctx.definition.name, 1), None
+        """Laid out as PyTorch's `grad * slope(x)` is, which is sparse if `grad` is."""
+        (x,), name, strides = ctx.saved_tensors, ctx.definition.name, None
+        if grad.is_sparse:
+            return grad * tabulate_backward_op(torch.ones_like(x), x, name, 1), None
+        if is_plain(grad) and is_plain(x):  # compiled code chooses its own layouts
+            strides = elementwise_strides(x.shape, grad.stride(), elementwise_strides(x.shape, x.stride()))
+        return tabulate_backward_op(grad, x, name, 1, strides), None
 
     def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return tabulate_backward_op(tangents[0], *saved, ctx.definition.name, 1)
@@ -104,13 +112,14 @@ class _Derivatives:
 
 class _HigherDerivatives:
     def save(self, ctx: Any, arguments: Sequence[Any], output: Any) -> Sequence[torch.Tensor | None]:
-        factor, x, name, ctx.order = arguments
+        factor, x, name, ctx.order, ctx.strides = arguments
         ctx.definition = tabulated.find(name)
         return factor, x
 
     def backward(self, ctx: Any, needed: Sequence[Any], grad: Any) -> Sequence[Any]:
         by_factor, by_x = (grad if wanted else None for wanted in needed[:2])
-        return *self._terms(ctx, ctx.saved_tensors, by_factor, by_x), None, None
+        of_strides = None if ctx.strides is None else [None] * len(ctx.strides)
+        return *self._terms(ctx, ctx.saved_tensors, by_factor, by_x), None, None, of_strides
 
     def jvp(self, ctx: Any, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
         return total(self._terms(ctx, saved, *tangents[:2]))
@@ -131,9 +140,12 @@ def _fake(x: torch.Tensor, name: str) -> torch.Tensor:
     return torch.empty_like(x)
 
 
-def _fake_backward(grad: torch.Tensor, x: torch.Tensor, name: str, order: int) -> torch.Tensor:
+def _fake_backward(
+    grad: torch.Tensor, x: torch.Tensor, name: str, order: int, strides: Sequence[int] | None = None
+) -> torch.Tensor:
     tabulated.check_gradient(grad, x, name, order)
-    return torch.empty_like(grad * _fake(x, name), dtype=x.dtype)
+    like_x = _fake(x, name)
+    return x.new_empty_strided(x.shape, strides) if strides else like_x
 
 
 def _vmap(info: Any, dims: Sequence[int | None], x: torch.Tensor, name: str) -> tuple[torch.Tensor, Any]:
@@ -141,12 +153,9 @@ def _vmap(info: Any, dims: Sequence[int | None], x: torch.Tensor, name: str) -> 
 
 
 def _vmap_backward(
-    info: Any, dims: Sequence[int | None], grad: torch.Tensor, x: torch.Tensor, name: str, order: int
+    info: Any, dims: Sequence[int | None], grad: torch.Tensor, x: torch.Tensor, name: str, order: int, *_: Any
 ) -> tuple[torch.Tensor, int]:
-    grad, x = (
-        tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
-        for tensor, dim in zip((grad, x), dims, strict=False)
-    )
+    grad, x = mapped_first(grad, dims[0], info.batch_size), mapped_first(x, dims[1], info.batch_size)
     return tabulate_backward_op(grad, x, name, order), 0
 
 
@@ -158,7 +167,7 @@ tabulate_op = define_operator(
     vmap=_vmap,
 )
 tabulate_backward_op = define_operator(
-    "tabulate_backward(Tensor grad, Tensor x, str name, int order) -> Tensor",
+    "tabulate_backward(Tensor grad, Tensor x, str name, int order, int[]? strides=None) -> Tensor",
     kernel=tabulated.scaled_derivatives,
     fake=_fake_backward,
     derivatives=_HigherDerivatives(),
