@@ -32,4 +32,4 @@ def peak_run(flops):
     variant = chains, Path(__file__).read_text()
     turns = int(flops / (2 * chains * target.lanes * threads))
     schedule = Schedule(threads, threads, {"result": target.lanes})
-    return fma_chains.bind(schedule, _Arguments(turns, 0.5), target, *variant)
+    return fma_chains.bind(schedule, _Arguments(turns, 0.5), target, *variant).run

@@ -43,6 +43,10 @@ def enabled(run):
     return InChild(run)
 
 
+def never_enabled(run):
+    return InChild(run, set_up=lambda: None)
+
+
 def _turn_alone(run, *lengths):
     """Idle threads would go on spinning through the other process's turn."""
     seconds = timing.turn(run, *lengths)
@@ -56,7 +60,10 @@ def interleaved(contenders, *lengths):
     if not any(isinstance(run, InChild) for run in contenders.values()):
         return timing.interleaved(contenders, *lengths)
 
-    def turn(run, *lengths):
-        return run.apply(_turn_alone, *lengths) if isinstance(run, InChild) else _turn_alone(run, *lengths)
-
-    return timing.interleaved(contenders, *lengths, turn=turn)
+    # The peers get children too. In the parent, the same code runs a few percent slower.
+    children = {
+        name: run if isinstance(run, InChild) else never_enabled(run) for name, run in contenders.items()
+    }
+    return timing.interleaved(
+        children, *lengths, turn=lambda child, *lengths: child.apply(_turn_alone, *lengths)
+    )

@@ -56,8 +56,8 @@ def own_kernels(monkeypatch):
 @pytest.fixture(params=_ROWS)
 def isa(request, monkeypatch):
     """Each row of the instruction set table in turn."""
-    monkeypatch.setattr(isas, "forced", _ROWS[request.param])
-    return isas.forced
+    monkeypatch.setattr(isas, "current", lambda: _ROWS[request.param])
+    return isas.current()
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from halfwise._backends.strides import extent
 
 _PROT_NONE = 0
 _LIBC = ctypes.CDLL(None)
-_run = Launch.__call__
+_run = Launch.run
 
 
 def _pages(size):
@@ -61,4 +61,4 @@ def guard_scratch(monkeypatch, side):
         ):
             _run(dataclasses.replace(launch), *arguments)
 
-    monkeypatch.setattr(Launch, "__call__", run_guarded)
+    monkeypatch.setattr(Launch, "run", run_guarded)

@@ -83,7 +83,7 @@ def threads():
         for worker in workers:
             worker.join()
 
-    contenders = {OURS: enabled(run), "never enabled": InChild(run, lambda: None)}
+    contenders = {OURS: enabled(run), "never enabled": run}
     yield Case("2 threads, 100 fp32 products of 256³ each", contenders, seconds=2)
 
 

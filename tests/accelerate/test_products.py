@@ -22,7 +22,7 @@ each_product = pytest.mark.parametrize("name", SHAPES)
 @pytest.fixture
 def launches(monkeypatch):
     """Grows by one whenever a kernel of ours runs."""
-    return calls_to(monkeypatch, Launch, "__call__")
+    return calls_to(monkeypatch, Launch, "run")
 
 
 def inputs(name, dtype):

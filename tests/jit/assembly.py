@@ -38,7 +38,7 @@ def variants(row, dtype):
     # Plans and kernels are cached by the row's identity, so no real call meets these.
     stand_in = dataclasses.replace(row)
     with (
-        mock.patch.object(isas, "forced", stand_in),
+        mock.patch.object(isas, "current", return_value=stand_in),
         mock.patch.object(Kernel, "_load", record),
         hw.enable(),
     ):

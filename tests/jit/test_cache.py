@@ -32,7 +32,7 @@ def write_multiples(job, task, scratch, isa, factor):
 def multiples(factor, isa=isas.BASELINE):
     """Each call defines the kernel anew, as a new process would."""
     result = torch.zeros(50, dtype=torch.int64)
-    kernel(Arguments)(write_multiples).bind(Schedule(50, 3), (), isa, factor)(result.data_ptr())
+    kernel(Arguments)(write_multiples).bind(Schedule(50, 3), (), isa, factor).run(result.data_ptr())
     assert result.tolist() == [factor * i for i in range(50)]
 
 

@@ -31,7 +31,7 @@ def convert(job, task, scratch, isa, source, target):
 
 def converted(values, dtype, isa):
     result = torch.empty_like(values, dtype=dtype)
-    convert.bind(Schedule(1, 1), (), isa, values.dtype, dtype)(
+    convert.bind(Schedule(1, 1), (), isa, values.dtype, dtype).run(
         values.data_ptr(), result.data_ptr(), len(values)
     )
     return result
@@ -62,5 +62,7 @@ def test_a_row_of_the_table_is_all_that_a_product_needs(stored, chosen, rows, la
     out = guarded(torch.empty(rows, 77), "end")
     _, geometry = describe(Form.MM, *(Layout(None, x.shape, x.stride()) for x in (a, b)), None, None)
     variant = Variant(a.dtype, b.dtype, out.dtype, route.a_order(geometry), route.b_order(geometry))
-    bind(chosen, geometry, variant, isas.current(), 2)(a.data_ptr(), b.data_ptr(), out.data_ptr(), 0, 0, 1, 0)
+    bind(chosen, geometry, variant, isas.current(), 2).run(
+        a.data_ptr(), b.data_ptr(), out.data_ptr(), 0, 0, 1, 0
+    )
     assert torch.equal(out.double(), a.double() @ b.double())

@@ -1,6 +1,7 @@
 import pytest
 
 from halfwise._backends.cpu import mlp_inference, native
+from halfwise._backends.cpu.attention import route as attention
 from halfwise._backends.cpu.convolution import launch
 from halfwise._backends.cpu.gemm import plan_product
 from halfwise._internals import convolution
@@ -11,6 +12,7 @@ def _forget_routes():
     for cached in (native._tuned_work, plan_product, mlp_inference._plan):
         cached.cache_clear()
     launch._plans.clear()
+    attention._plans.clear()
 
 
 @pytest.fixture

@@ -72,4 +72,4 @@ def test_info_shows_the_table(pose_as, capsys):
 def test_the_instruction_set_is_that_of_the_process_and_not_the_machine(triple, is_neon, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "ARM64")
     monkeypatch.setattr(binding, "get_process_triple", lambda: triple)
-    assert (isa._best.__wrapped__() is isa.NEON) == is_neon
+    assert (isa.current.__wrapped__() is isa.NEON) == is_neon

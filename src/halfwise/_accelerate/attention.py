@@ -14,6 +14,7 @@ import torch
 from .._backends.cpu import attention
 from .._backends.cpu.attention import Attention, launch
 from .._backends.operands import check_storages, unexpanded
+from .._backends.strides import contiguous_strides
 from .._internals.dispatch import hide_from_dynamo
 from .._internals.interception import hidden_from_modes, profiled_as_products
 from . import fused
@@ -54,7 +55,7 @@ hide_from_dynamo(_DroppedAttention.backward)
 
 def _forward(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     with _profiled(call, products=2):
-        return launch.forward(call, call.query.new_empty(call.query.shape, dtype=torch.float32))
+        return launch.forward(launch.plan_forward(call, contiguous_strides(call.query.shape)), call)
 
 
 def _profiled(call: Attention, products: int) -> AbstractContextManager[object]:

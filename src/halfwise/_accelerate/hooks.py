@@ -9,7 +9,8 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,7 +28,8 @@ BELOW_AUTOGRAD, ABOVE_AUTOGRAD = "BackendSelect", "AutogradCPU"
 active = False
 
 
-class Handler(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Handler:
     function: Function
     keys: int | None = dispatch.DENSE_CPU_KEYS  # of the calls that it takes, or None for any
     switched: bool = True  # whether it takes them only under `enable()`
@@ -60,26 +62,29 @@ def remove_handler(op: OpOverload, key: str, dtype: torch.dtype) -> None:
 
 def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promotes: bool) -> Function:
     """Every call of `op` pays for this, on any device, so the usual cases call no other Python function."""
-    hand_back, onward = dispatch.continuation(op, key)
+    hand_back = dispatch.redispatcher(op)
+    onward: dict[int, Any] = {}  # by a call's keys: making a key set costs as much as the rest of this
     if promotes and [each.position for each in operators.tensor_arguments(op)][:2] == [0, 1]:
         hand_back = functools.partial(_with_numbers_as_tensors, hand_back)
     usual = () if promotes else (torch.Tensor, torch.nn.Parameter)
     dtype_of: Callable[..., Any] = torch.result_type if promotes else lambda first, *_: first.dtype
 
     def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        first = arguments[0]
+        first, bits = arguments[0], keys.raw_repr()
         dtype = first.dtype if type(first) in usual else dtype_of(*map(plain, arguments[:2]))
-        if handler := handlers.get(dtype):
-            function, wanted, switched = handler
-            is_on = not switched or (active if saved_tensor_hooks() is None else as_in_forward(hook, active))
-            if is_on and (wanted is None or keys.raw_repr() == wanted):
+        handler = handlers.get(dtype)
+        if handler is not None and (handler.keys == bits or handler.keys is None):
+            is_on = active if saved_tensor_hooks() is None else as_in_forward(hook, active)
+            if is_on or not handler.switched:
                 if not keywords and are_plain(map(type, arguments)):
-                    result = function(*arguments)
+                    result = handler.function(*arguments)
                 else:
-                    result = call_plainly(function, arguments, keywords)
+                    result = call_plainly(handler.function, arguments, keywords)
                 if result is not None:
                     return result
-        return hand_back(keys & onward, *arguments, **keywords)
+        if bits not in onward:
+            onward[bits] = dispatch.keys_after(key, keys)
+        return hand_back(onward[bits], *arguments, **keywords)
 
     return hook
 

@@ -79,18 +79,13 @@ def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(redispatcher(op), _CPU_KEY_SET)
 
 
-def continuation(op: OpOverload, key: str) -> tuple[Callable[..., Any], Any]:
-    """How a kernel on BackendSelect or AutogradCPU hands a call back: a function, and a mask for the keys."""
-    redispatch = redispatcher(op)
+def keys_after(key: str, keys: Any) -> Any:
+    """From a kernel on BackendSelect or AutogradCPU, the keys that reach PyTorch's own."""
     if key == "BackendSelect":
-        return redispatch, AFTER_BACKEND_SELECT
-
+        return keys & AFTER_BACKEND_SELECT
     # PyTorch registers one autograd kernel for every back end, so it is still there under AutogradOther.
-    def to_stock_autograd(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        return redispatch(keys.add(torch._C.DispatchKey.AutogradOther), *arguments, **keywords)
-
-    # While tracing, the keys also hold some above autograd, which would lead back to the caller.
-    return to_stock_autograd, AFTER_AUTOGRAD
+    # While tracing, `keys` also holds keys above autograd, which would lead back to the caller.
+    return (keys & AFTER_AUTOGRAD).add(torch._C.DispatchKey.AutogradOther)
 
 
 def as_tensor(number: complex) -> torch.Tensor:

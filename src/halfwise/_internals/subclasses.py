@@ -33,12 +33,9 @@ def all_plain(arguments: Sequence[Any]) -> Sequence[Any]:
 
 def call_plainly(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Call a function on plain aliases. It may write its arguments, resize keywords, and return either."""
-    if are_plain(map(type, keywords.values())):
-        aliases, named = all_plain(arguments), keywords
-        if aliases is arguments:
-            return function(*arguments, **keywords)
-    else:
-        aliases, named = all_plain(arguments), {name: plain(value) for name, value in keywords.items()}
+    if are_plain(map(type, (*arguments, *keywords.values()))):
+        return function(*arguments, **keywords)
+    aliases, named = all_plain(arguments), {name: plain(value) for name, value in keywords.items()}
     result = function(*aliases, **named)
     with torch._C.DisableTorchFunction():
         for alias, original in zip(named.values(), keywords.values(), strict=True):

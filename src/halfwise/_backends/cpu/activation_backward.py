@@ -45,5 +45,5 @@ def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str)
     grad, kept, out = grad.contiguous(), kept.contiguous(), grad.new_empty(grad.shape)
     sums, arguments, schedule = bands.cut(grad.numel() // grad.shape[-1], grad.shape[-1], 1)
     launch = slope_and_sum.bind(schedule, arguments, isas.current(), grad.dtype, activation)
-    launch(*map(address, (grad, kept, out)))
+    launch.run(*map(address, (grad, kept, out)))
     return [out, *bands.totals(sums, grad.dtype)]

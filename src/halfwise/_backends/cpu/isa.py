@@ -68,16 +68,9 @@ def is_arm() -> bool:
 
 
 @functools.cache
-def _best() -> Isa:
+def current() -> Isa:
+    """The best row that this CPU can run."""
     if is_arm():
         return NEON
     allowed = _CAPS.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), (AVX512, AVX2))
     return next((isa for isa in allowed if cpu_features().issuperset(isa.needs)), BASELINE)
-
-
-# Tests set this, to run every row of the table on one machine.
-forced: Isa | None = None
-
-
-def current() -> Isa:
-    return forced or _best()

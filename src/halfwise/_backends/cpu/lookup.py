@@ -111,7 +111,7 @@ def values(table: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Ten
     _prepare(out)
     x = _laid_out_like(out, x, spare=out)
     call = _Call(table.data_ptr(), address(x), 0, out.data_ptr(), out.numel())
-    look_up_values.bind(_schedule(call), call, isas.current())()
+    look_up_values.bind(_schedule(call), call, isas.current()).run()
     return out
 
 
@@ -123,7 +123,7 @@ def scaled_derivatives(
     grad = _laid_out_like(out, grad, spare=out)
     x = _laid_out_like(out, x, spare=None if grad is out else out)
     call = _Call(table.data_ptr(), address(x), address(grad), out.data_ptr(), out.numel())
-    scale_by_derivatives.bind(_schedule(call), call, isas.current(), x.dtype)()
+    scale_by_derivatives.bind(_schedule(call), call, isas.current(), x.dtype).run()
     return out
 
 

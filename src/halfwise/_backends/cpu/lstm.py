@@ -153,7 +153,7 @@ def forward(
     for first, rows in steps.in_order():
         multiplier(rows)(0, first)
         at = output_at(first), gates_at(first), cell_before_at(first), hidden_before_at(first)
-        _pass(step_forward, rows, hidden)(*state, *at, bias_at)
+        _pass(step_forward, rows, hidden).run(*state, *at, bias_at)
     return output, hidden, cell.to(gates.dtype), kept
 
 
@@ -182,7 +182,7 @@ def backward(
     multiplier = functools.cache(lambda rows: _multiplier(grad_rows, weight, hidden, rows, adding=False))
     state, bias_at = (address(hidden), address(cell)), address(bias)
     for first, rows in steps.in_order(backward=True):
-        _pass(step_backward, rows, hidden)(*state, *[at(first) for at in rows_at], bias_at)
+        _pass(step_backward, rows, hidden).run(*state, *[at(first) for at in rows_at], bias_at)
         multiplier(rows)(first, 0)
     return grad_gates, hidden, cell.to(dtype)
 

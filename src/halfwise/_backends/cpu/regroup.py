@@ -294,7 +294,7 @@ def regroup(
     addresses.extend(starts)
     for start, output in zip(starts, outputs, strict=True):
         prefer_huge_pages(start, output.nbytes)
-    launch(addresses.buffer_info()[0])
+    launch.run(addresses.buffer_info()[0])
     return True
 
 

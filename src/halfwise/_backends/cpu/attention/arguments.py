@@ -1,5 +1,6 @@
 """What the attention kernels are told. Tensors are [batch, head, row, ...], and strides count elements."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -80,14 +81,16 @@ class Attention(NamedTuple):
         strided = mask is not None and mask.stride(3) != 1 and mask.shape[3] > 1
         return Variant(self.query.dtype, None if mask is None else mask.dtype, strided, self.kept is not None)
 
-    def inputs(self, out: torch.Tensor) -> Inputs:
-        mask, kept = (0 if x is None else address(x) for x in (self.mask, self.kept))
-        query, key, value = address(self.query), address(self.key), address(self.value)
-        return Inputs(query, key, value, mask, kept, address(out), self.scale, self.kept_scale)
+    def inputs(self, out: torch.Tensor, extents: Sequence[int] = (0, 0, 0, 0)) -> tuple[float, ...]:
+        """The fields of `Inputs`. The first four tensors must still hold these many bytes."""
+        query, key, value, mask, _, scale, kept, kept_scale = self
+        first = address(query, extents[0]), address(key, extents[1]), address(value, extents[2])
+        optional = 0 if mask is None else address(mask, extents[3]), 0 if kept is None else address(kept)
+        return *first, *optional, address(out), scale, kept_scale
 
-    def geometry(self, out: torch.Tensor) -> Geometry:
+    def geometry(self, out_strides: Sequence[int]) -> Geometry:
         (_, heads, queries, width), (_, key_heads, keys, _) = self.query.shape, self.key.shape
-        strides = row_strides(self.query, self.key, self.value, out)
+        strides = [*row_strides(self.query, self.key, self.value), *out_strides[:3]]
         strides += (0, 0, 0, 0) if self.mask is None else self.mask.stride()
         return Geometry(heads, heads // key_heads, queries, keys, width, self.causal, *strides)
 

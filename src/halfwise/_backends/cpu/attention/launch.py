@@ -2,47 +2,57 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...._internals.aten import ATTENTION_BACKWARD
+from ...._internals.tensors import empty_on_cpu
 from ...operands import address
+from ...strides import Sizes, contiguous_strides, extent
 from .. import isa as isas
-from ..isa import Isa
 from ..jit import Launch
 from . import few_queries, gradients, many_queries
-from .arguments import Attention, Geometry, Variant, row_strides
+from .arguments import Attention, row_strides
 
 
-def forward(call: Attention, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`out`, which is a new tensor of the query's shape, and the log-sum-exp of each query's scores.
+class Plan(NamedTuple):
+    """A forward pass, for tensors of certain layouts."""
 
-    With dropout that is two terms, the peak and the remainder. In a row that a huge mask hides, their sum
-    would lose the remainder, and each key would get a weight of 1 in backward.
+    launch: Launch  # takes the `Inputs`, and the address of the log-sum-exp
+    extents: tuple[int, ...]  # in bytes, of the query, key, value and mask
+    out: tuple[Sizes, Sizes, torch.dtype]  # each result's shape, strides and dtype
+    logsumexp: tuple[Sizes, Sizes, torch.dtype]
+
+
+def plan_forward(call: Attention, out_strides: Sizes) -> Plan:
+    """With dropout the output is float32, and the log-sum-exp is two terms: the peak and the remainder.
+
+    In a row that a huge mask hides, their sum would lose the remainder, and give each key a weight of 1.
     """
-    query = call.query
-    batch, heads, queries, _ = query.shape
+    batch, heads, queries, _ = shape = tuple(call.query.shape)
+    statistics: tuple[Sizes, Sizes]
     if call.kept is None:
-        strides = (queries * heads, 1, heads)
-        logsumexp = query.new_empty_strided((batch, heads, queries), strides, dtype=torch.float32)
+        dtype, statistics = call.query.dtype, (shape[:3], (queries * heads, 1, heads))
     else:
-        logsumexp = query.new_empty(batch, heads, queries, 2, dtype=torch.float32)
-    target = _with_contiguous_rows(out)
-    launch = _plan(batch, call.geometry(target), call.variant(), isas.current(), torch.get_num_threads())
-    launch(*call.inputs(target), logsumexp.data_ptr(), *logsumexp.stride()[:3])
-    if target is not out:
-        out.copy_(target)
-    return out, logsumexp
-
-
-@functools.lru_cache(maxsize=64)  # generation has a new length at each step, which all its layers share
-def _plan(batch: int, g: Geometry, variant: Variant, isa: Isa, threads: int) -> Launch:
+        dtype, statistics = torch.float32, ((*shape[:3], 2), contiguous_strides((*shape[:3], 2)))
+    g, isa, threads = call.geometry(out_strides), isas.current(), torch.get_num_threads()
+    arguments = (*statistics[1][:3], *g)
     if few_queries.suits(g):
         task_heads, schedule = few_queries.cut(batch, g, threads, isa)
-        return few_queries.attend.bind(schedule, g, isa, variant, task_heads, g.queries)
-    partition, schedule = many_queries.cut(batch, g, threads, isa)
-    return many_queries.attend_by_blocks.bind(schedule, (*g, *partition), isa, variant)
+        launch = few_queries.attend.bind(schedule, arguments, isa, call.variant(), task_heads, queries)
+    else:
+        partition, schedule = many_queries.cut(batch, g, threads, isa)
+        launch = many_queries.attend_by_blocks.bind(schedule, (*arguments, *partition), isa, call.variant())
+    extents = tuple(0 if x is None else x.itemsize * extent(x.shape, x.stride()) for x in call[:4])
+    return Plan(launch, extents, (shape, out_strides, dtype), (*statistics, torch.float32))
+
+
+def forward(plan: Plan, call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output, and the log-sum-exp of each query's scores."""
+    out, logsumexp = empty_on_cpu(*plan.out), empty_on_cpu(*plan.logsumexp)
+    plan.launch.run(*call.inputs(out, plan.extents), logsumexp.data_ptr())
+    return out, logsumexp
 
 
 def backward(
@@ -59,7 +69,7 @@ def backward(
         results = [query.new_empty_strided(shape, strides) for shape, strides in _gradient_layouts(*given)]
     targets = [_with_contiguous_rows(result) for result in results]
     grad, out = _with_contiguous_rows(grad), _with_contiguous_rows(out)
-    g = call.geometry(out)
+    g = call.geometry(out.stride())
     partition, schedule = gradients.cut(len(query), g, torch.get_num_threads(), isa)
     by_head = None
     if partition.task_heads != g.group:
@@ -71,7 +81,7 @@ def backward(
         *row_strides(*tensors),
     )
     launch = gradients.differentiate.bind(schedule, (*g, *partition), isa, call.variant())
-    launch(*call.inputs(out), *arguments)
+    launch.run(*call.inputs(out), *arguments)
     if by_head is not None:
         targets[1:] = functools.reduce(torch.Tensor.add_, by_head.unbind(3))
     return tuple(

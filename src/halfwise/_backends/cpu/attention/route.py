@@ -1,12 +1,21 @@
 """Who computes an attention: halfwise's kernels, or PyTorch."""
 
+from collections.abc import Hashable
+
 import torch
 
 from ...._formats import HALF_DTYPES
+from ...._internals import onednn
 from ...operands import check_storages
+from ...strides import contiguous_strides
+from .. import isa
 from ..native import Work, is_tuned
 from . import launch
 from .arguments import Attention
+
+# Generation has a new length at each step, whose plan all its layers share.
+_MAX_PLANS = 64
+_plans: dict[Hashable, launch.Plan] = {}
 
 
 def forward(
@@ -20,11 +29,30 @@ def forward(
     scale: float | None = None,
 ) -> tuple[torch.Tensor, ...] | None:
     """The output and its log-sum-exp, or None to leave the call to PyTorch."""
-    call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
+    if dropout_p:
+        return None
+    tensors = (query, key, value, attn_mask)
+    layouts = [None if x is None else (x.dtype, x.shape, x.stride()) for x in tensors]
+    known = (*layouts, is_causal, isa.current(), torch.get_num_threads(), onednn.is_enabled())
+    if plan := _plans.get(known):
+        return launch.forward(plan, Attention(*tensors, is_causal, _scale(query, scale)))
+    call = checked(*tensors, is_causal, scale)
     # As for products, a matrix unit wins once there is more arithmetic than reading.
     if call is None or (is_tuned(Work.ATTENTION, query.dtype) and (query.shape[2] > 4 or is_causal)):
         return None
-    return launch.forward(call, torch.empty_like(query))
+    out = torch.empty_like(query)  # as PyTorch lays it out
+    if any(x.stride(3) != 1 for x in (query, key, value, out)):
+        result, logsumexp = launch.forward(launch.plan_forward(call, contiguous_strides(out.shape)), call)
+        return out.copy_(result), logsumexp
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()
+    plan = _plans[known] = launch.plan_forward(call, out.stride())
+    del out
+    return launch.forward(plan, call)
+
+
+def _scale(query: torch.Tensor, given: float | None) -> float:
+    return query.shape[3] ** -0.5 if given is None else given
 
 
 def backward(
@@ -68,7 +96,7 @@ def checked(
     query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value))
     if mask is not None:
         mask = mask.expand(*query.shape[:3], key.shape[2])
-    return Attention(query, key, value, mask, is_causal, query.shape[3] ** -0.5 if scale is None else scale)
+    return Attention(query, key, value, mask, is_causal, _scale(query, scale))
 
 
 def _is_valid_half(

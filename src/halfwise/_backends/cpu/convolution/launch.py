@@ -79,7 +79,7 @@ def _run(result: _Result, addresses: list[int], bias: Tensor | None, dtype: torc
     windows, factor = addresses[result.windows], 0 if result.factor is None else addresses[result.factor]
     for launch, swapped in result.work.steps:
         a, b = (factor, windows) if swapped else (windows, factor)
-        launch(a, b, out.data_ptr(), 0 if bias is None else address(bias))
+        launch.run(a, b, out.data_ptr(), 0 if bias is None else address(bias))
     return out
 
 

@@ -1,7 +1,8 @@
 """Running a product. Everything that follows from shapes and strides is worked out once, as a plan."""
 
 import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -21,7 +22,8 @@ from .shapes import Form, Layout, describe
 from .skinny import dot_tile, dots, scaled_rows
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Plan:
     launch: Launch  # takes the fields of a `Call`
     transposed: bool  # whether it computes outᵀ = Bᵀ Aᵀ, and so takes B first
     shape: tuple[int, ...]
@@ -32,7 +34,7 @@ class Plan(NamedTuple):
         """A B + addend, on checked addresses."""
         if self.transposed:
             a, b = b, a
-        self.launch(a, b, out, addend, 0, 1.0, 1.0)
+        self.launch.run(a, b, out, addend, 0, 1.0, 1.0)
 
 
 def product(
@@ -67,12 +69,12 @@ def product(
     )
     if plan is None:
         return None
-    launch, transposed, shape, strides, (a_bytes, b_bytes, addend_bytes, out_bytes) = plan
+    a_bytes, b_bytes, addend_bytes, out_bytes = plan.extents
     out_at = 0 if out is None else address_to_write(out, out_bytes)
     a_at, b_at = address(a, a_bytes), address(b, b_bytes)
     addend_at = 0 if addend is None or beta == 0 else address(addend, addend_bytes)
     if out is None:
-        out = empty_on_cpu(shape, strides, dtype)
+        out = empty_on_cpu(plan.shape, plan.strides, dtype)
         out_at = out.data_ptr()
     else:
         read = [(a_at, a_bytes), (b_at, b_bytes)]
@@ -81,9 +83,10 @@ def product(
             read.append((addend_at, addend_bytes))
         if any(start < out_at + out_bytes and out_at < start + size for start, size in read):
             return None
-    if transposed:
+    if plan.transposed:
         a_at, b_at = b_at, a_at
-    launch(a_at, b_at, out_at, addend_at, 0 if unactivated is None else unactivated.data_ptr(), alpha, beta)
+    unactivated_at = 0 if unactivated is None else unactivated.data_ptr()
+    plan.launch.run(a_at, b_at, out_at, addend_at, unactivated_at, alpha, beta)
     return out
 
 

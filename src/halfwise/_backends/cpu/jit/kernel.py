@@ -47,11 +47,7 @@ class Code(NamedTuple):
 
 @dataclass(eq=False)
 class Launch:
-    """A kernel with its schedule and its last arguments. Calling it with the first ones runs every task.
-
-    The caller has checked the addresses among them, and keeps their memory alive. An `array` is passed by
-    its address.
-    """
+    """A kernel with its schedule and its last arguments. An `array` among them is passed by its address."""
 
     code: Code
     schedule: Schedule
@@ -65,11 +61,12 @@ class Launch:
         self._head = struct.pack("4q", threads.parallel_for_address(), tasks, workers, scratch_bytes)
         self._middle, self._tail = array("q", offsets).tobytes(), struct.pack(formats[first:], *numbers)
         self._pack = struct.Struct(f"32sq{len(self._middle)}s{formats[:first]}{len(self._tail)}s").pack
-        self._scratch_bytes = workers * scratch_bytes
+        self._entry, self._scratch_bytes = self.code.entry, workers * scratch_bytes
 
-    def __call__(self, *arguments: float) -> None:
+    def run(self, *arguments: float) -> None:
+        """Run every task. The caller has checked the addresses, and keeps their memory alive."""
         _owner, scratch, _ = threads.scratch(self._scratch_bytes)
-        if self.code.entry(self._pack(self._head, scratch, self._middle, *arguments, self._tail)):
+        if self._entry(self._pack(self._head, scratch, self._middle, *arguments, self._tail)):
             raise RuntimeError("halfwise: PyTorch's thread pool could not run a kernel")
 
 
@@ -86,7 +83,7 @@ class Kernel:
         self._compiled: dict[tuple[Hashable, ...], Code] = {}
 
     def bind(self, schedule: Schedule, arguments: Sequence[Any], isa: Isa, *variant: Hashable) -> Launch:
-        """A launch with these last arguments. With all of them, it is ready to be called with none."""
+        """A launch of a variant, which is compiled if need be, with these last arguments."""
         key = (isa, tuple(schedule.scratch), variant)
         if key not in self._compiled:
             # Interrupted, llvmlite can keep its own lock, or lose the interrupt in a destructor.

@@ -110,7 +110,7 @@ def layer_norm_backward(
     grad_x = x.new_empty(x.shape) if wanted[0] else None
     sums, arguments, schedule = bands.cut(mean.numel(), columns, 2, any(wanted[1:]))
     launch = layer_norm_gradients.bind(schedule, arguments, isas.current(), x.dtype)
-    launch(*map(address, inputs), 0 if grad_x is None else grad_x.data_ptr(), torch.finfo(kept_as).eps)
+    launch.run(*map(address, inputs), 0 if grad_x is None else grad_x.data_ptr(), torch.finfo(kept_as).eps)
     totals = zip(bands.totals(sums.unflatten(2, shape), kept_as), wanted[1:], strict=True)
     return grad_x, *(total if is_wanted else None for total, is_wanted in totals)
 

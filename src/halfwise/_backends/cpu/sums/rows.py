@@ -219,7 +219,7 @@ def add_rows(
     arguments = (*strides, slabs, columns, count, shift, skipped_row, task_slabs, task_entries, alpha)
     schedule = Schedule(tasks, workers=min(tasks, torch.get_num_threads()))
     variant = (target.dtype, combine, picks is not None, scales is not None)
-    sum_runs.bind(schedule, arguments, isas.current(), *variant)(*addresses)
+    sum_runs.bind(schedule, arguments, isas.current(), *variant).run(*addresses)
 
 
 def _with_contiguous_columns(source: torch.Tensor) -> torch.Tensor:
