@@ -65,7 +65,7 @@ def upstream_for(name, tensors):
 
 def test_nothing_is_left_out():
     public = set(hw.__all__)
-    for module in ("special", "nn", *(f"compat.{name}" for name in hw.compat._SUBMODULES)):
+    for module in ("special", "nn", *(f"compat.{name}" for name in hw.compat.__all__)):
         public |= {f"{module}.{name}" for name in importlib.import_module(f"halfwise.{module}").__all__}
     registered = torch._C._dispatch_get_all_op_names()
     public |= {name.replace("halfwise::", "ops.") for name in registered if name.startswith("halfwise::")}

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 Sizes = tuple[int, ...]
 
 
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+@functools.lru_cache(maxsize=1024)
+def extent(shape: Sizes, strides: Sizes) -> int:
     """Elements from a tensor's first to its last, both included."""
     if 0 in shape:
         return 0
@@ -36,7 +37,8 @@ def lie_alike(shape: Sequence[int], first: Sequence[int], second: Sequence[int])
     return all(size == 1 or one == other for size, one, other in zip(shape, first, second, strict=True))
 
 
-def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+@functools.lru_cache(maxsize=1024)
+def may_overlap_itself(shape: Sizes, strides: Sizes) -> bool:
     """False only if every element has an address of its own."""
     reach = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
@@ -47,7 +49,7 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def is_dense(shape: Sizes, strides: Sizes) -> bool:
     """Whether the elements fill a stretch of memory, in any order of the dimensions."""
     return not may_overlap_itself(shape, strides) and extent(shape, strides) == math.prod(shape)
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from .._formats import FORMATS, HALF_DTYPES, round_once
+from .._internals.tensors import empty_on_cpu
 from . import triton
 from .cpu import lookup as cpu
 from .operands import check_storages
@@ -246,7 +247,7 @@ def scaled_derivatives(
 ) -> torch.Tensor:
     """`grad` times a derivative at `x`, in the dtype of `x` and with these strides. `grad` may be wider."""
     check_gradient(grad, x, name, order)
-    if strides and x.numel() and not (len(strides) == x.dim() and is_dense(x.shape, strides)):
+    if strides and x.numel() and not (len(strides) == x.dim() and is_dense(x.shape, tuple(strides))):
         raise ValueError(
             f"{name}: the strides {strides} are not those of a dense tensor of shape {list(x.shape)}"
         )
@@ -264,7 +265,8 @@ def scaled_derivatives(
 
 def _result_of(x: torch.Tensor, strides: Sequence[int] | None = None) -> torch.Tensor:
     """A new tensor, by default laid out as PyTorch lays out `f(x)`."""
-    return x.new_empty_strided(x.shape, strides or elementwise_strides(x.shape, x.stride()))
+    layout = tuple(x.shape), tuple(strides or elementwise_strides(x.shape, x.stride()))
+    return empty_on_cpu(*layout, x.dtype) if x.is_cpu else x.new_empty_strided(*layout)
 
 
 def _lookup_for(x: torch.Tensor) -> ModuleType:

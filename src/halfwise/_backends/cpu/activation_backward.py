@@ -43,7 +43,10 @@ def slope_and_sum(
 def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str) -> list[torch.Tensor]:
     """The gradient of the activation's input and its sum, from checked half tensors that are not empty."""
     grad, kept, out = grad.contiguous(), kept.contiguous(), grad.new_empty(grad.shape)
-    sums, arguments, schedule = bands.cut(grad.numel() // grad.shape[-1], grad.shape[-1], 1)
-    launch = slope_and_sum.bind(schedule, arguments, isas.current(), grad.dtype, activation)
-    launch.run(*map(address, (grad, kept, out)))
+    columns, variant = grad.shape[-1], (isas.current(), grad.dtype, activation)
+    launch, count = bands.plan(
+        slope_and_sum, grad.numel() // columns, columns, 1, torch.get_num_threads(), *variant
+    )
+    sums = grad.new_empty(count, 1, columns, dtype=torch.float32)
+    launch.run(*map(address, (grad, kept, out, sums)))
     return [out, *bands.totals(sums, grad.dtype)]

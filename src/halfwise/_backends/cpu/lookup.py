@@ -3,6 +3,7 @@
 Entries are loaded one by one into a vector. On AMD's Zen 5, gather instructions take up to 1.7 times as long.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from .jit import (
     I16,
     I32,
     I64,
+    Kernel,
+    Launch,
     Pointer,
     Record,
     Schedule,
@@ -110,8 +113,8 @@ def values(table: torch.Tensor, x: torch.Tensor, out: torch.Tensor) -> torch.Ten
     """`table[x]`, into a new, dense `out`. The table has a 16-bit entry for each pattern."""
     _prepare(out)
     x = _laid_out_like(out, x, spare=out)
-    call = _Call(table.data_ptr(), address(x), 0, out.data_ptr(), out.numel())
-    look_up_values.bind(_schedule(call), call, isas.current()).run()
+    launch = _launch(look_up_values, out.numel(), torch.get_num_threads(), isas.current())
+    launch.run(table.data_ptr(), address(x), 0, out.data_ptr())
     return out
 
 
@@ -122,8 +125,8 @@ def scaled_derivatives(
     _prepare(out)
     grad = _laid_out_like(out, grad, spare=out)
     x = _laid_out_like(out, x, spare=None if grad is out else out)
-    call = _Call(table.data_ptr(), address(x), address(grad), out.data_ptr(), out.numel())
-    scale_by_derivatives.bind(_schedule(call), call, isas.current(), x.dtype).run()
+    launch = _launch(scale_by_derivatives, out.numel(), torch.get_num_threads(), isas.current(), x.dtype)
+    launch.run(table.data_ptr(), address(x), address(grad), out.data_ptr())
     return out
 
 
@@ -139,6 +142,7 @@ def _laid_out_like(out: torch.Tensor, tensor: torch.Tensor, spare: torch.Tensor 
     return (torch.empty_like(out) if spare is None else spare).copy_(tensor)
 
 
-def _schedule(call: _Call) -> Schedule:
-    tasks = ceil_div(call.elements, TASK_ELEMENTS)
-    return Schedule(tasks, workers=max(1, min(tasks, torch.get_num_threads())))
+@functools.lru_cache(maxsize=256)
+def _launch(lookup: Kernel, elements: int, threads: int, isa: Isa, *variant: torch.dtype) -> Launch:
+    tasks = ceil_div(elements, TASK_ELEMENTS)
+    return lookup.bind(Schedule(tasks, workers=max(1, min(tasks, threads))), [elements], isa, *variant)

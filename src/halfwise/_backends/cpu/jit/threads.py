@@ -30,6 +30,7 @@ def _torch_function(name: str) -> Any:
     return None
 
 
+@functools.cache
 def parallel_for_address() -> int:
     """Of `torch_parallel_for`, in PyTorch's stable C interface; 0 in a build without it."""
     return ctypes.cast(_torch_function("torch_parallel_for"), ctypes.c_void_p).value or 0

@@ -3,13 +3,14 @@
 A band's size follows from the shape alone, and bands are added in order, so threads do not affect any sum.
 """
 
+import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...._sizes import ceil_div
-from ..jit import F32, Matrix, Pointer, Record, Schedule, Value, constant, loop, minimum, when
+from ..jit import F32, Kernel, Launch, Matrix, Pointer, Record, Schedule, Value, constant, loop, minimum, when
 
 _MAX_BANDS = 64
 # For each row of sums, which takes as much memory as two rows of halves.
@@ -26,15 +27,17 @@ class Bands(NamedTuple):
     task_rows: int  # whole bands
 
 
-def cut(rows: int, columns: int, count: int, wanted: bool = True) -> tuple[torch.Tensor, Bands, Schedule]:
-    """For `count` sums of each column: room for every band's, the kernel's arguments, and its schedule."""
+@functools.lru_cache(maxsize=256)
+def plan(
+    kernel: Kernel, rows: int, columns: int, count: int, threads: int, *variant: Any
+) -> tuple[Launch, int]:
+    """For `count` sums of each column: a launch that takes `Bands.sums` last, and how many bands it has."""
     band_rows = max(_MIN_BAND_ROWS * count, _MIN_BAND_TERMS // (count * columns), ceil_div(rows, _MAX_BANDS))
     bands = ceil_div(rows, band_rows)
     # One stretch of rows a thread, as in the products on either side, so they stay in that core's cache.
-    task_rows = ceil_div(bands, torch.get_num_threads()) * band_rows
-    sums = torch.empty(bands * wanted, count, columns, dtype=torch.float32, device="cpu")
+    task_rows = ceil_div(bands, threads) * band_rows
     tasks = ceil_div(rows, task_rows)
-    return sums, Bands(sums.data_ptr(), rows, columns, band_rows, task_rows), Schedule(tasks, tasks)
+    return kernel.bind(Schedule(tasks, tasks), (rows, columns, band_rows, task_rows), *variant), bands
 
 
 def each_row(job: Record, task: Value, count: int) -> Iterator[tuple[Value, Matrix]]:

@@ -108,10 +108,12 @@ def layer_norm_backward(
     factors = x.new_ones(columns, dtype=torch.float32) if weight is None else weight
     inputs = [tensor.contiguous() for tensor in (grad, x, mean.float(), rstd.float(), factors.float())]
     grad_x = x.new_empty(x.shape) if wanted[0] else None
-    sums, arguments, schedule = bands.cut(mean.numel(), columns, 2, any(wanted[1:]))
-    launch = layer_norm_gradients.bind(schedule, arguments, isas.current(), x.dtype)
-    launch.run(*map(address, inputs), 0 if grad_x is None else grad_x.data_ptr(), torch.finfo(kept_as).eps)
-    totals = zip(bands.totals(sums.unflatten(2, shape), kept_as), wanted[1:], strict=True)
+    settings = (torch.get_num_threads(), isas.current(), x.dtype)
+    launch, count = bands.plan(layer_norm_gradients, mean.numel(), columns, 2, *settings)
+    sums = x.new_empty(count if any(wanted[1:]) else 0, 2, *shape, dtype=torch.float32)
+    grad_x_at = 0 if grad_x is None else grad_x.data_ptr()
+    launch.run(*map(address, inputs), grad_x_at, torch.finfo(kept_as).eps, sums.data_ptr())
+    totals = zip(bands.totals(sums, kept_as), wanted[1:], strict=True)
     return grad_x, *(total if is_wanted else None for total, is_wanted in totals)
 
 

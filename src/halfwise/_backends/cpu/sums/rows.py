@@ -5,6 +5,8 @@ which they were given, so the bits do not depend on the number of threads.
 """
 
 import enum
+import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from ..isa import Isa
 from ..jit import (
     F32,
     I64,
+    Launch,
     Pointer,
     Record,
     Schedule,
@@ -215,11 +218,18 @@ def add_rows(
     task_slabs = max(1, task_entries // count)
     tasks = ceil_div(count, task_entries) * ceil_div(slabs, task_slabs)
     addresses = target.data_ptr(), *(0 if x is None else address(x) for x in (source, words, picks, scales))
-    strides, alpha = (*target.stride()[:2], *source.stride()[:2]), scale if scales is None else 1.0
+    strides, alpha = (
+        (*target.stride()[:2], *source.stride()[:2]),
+        1.0 if isinstance(scale, torch.Tensor) else scale,
+    )
     arguments = (*strides, slabs, columns, count, shift, skipped_row, task_slabs, task_entries, alpha)
-    schedule = Schedule(tasks, workers=min(tasks, torch.get_num_threads()))
     variant = (target.dtype, combine, picks is not None, scales is not None)
-    sum_runs.bind(schedule, arguments, isas.current(), *variant).run(*addresses)
+    _launch(tasks, torch.get_num_threads(), isas.current(), *variant).run(*addresses, *arguments)
+
+
+@functools.lru_cache(maxsize=256)
+def _launch(tasks: int, threads: int, isa: Isa, *variant: Hashable) -> Launch:
+    return sum_runs.bind(Schedule(tasks, workers=min(tasks, threads)), (), isa, *variant)
 
 
 def _with_contiguous_columns(source: torch.Tensor) -> torch.Tensor:
