@@ -177,3 +177,11 @@ def test_a_gradient_taken_inside_a_region(layer):
         with Operators():
             output.sum().backward()
     assert torch.equal(results[0], results[-1])
+
+
+@hw.enable()
+def test_hooks_that_compiled_code_has_inlined_are_left_alone(fresh_compiler):
+    hooks = [torch.fx.symbolic_trace(lambda x: x * 1) for _ in range(2)]
+    x, compiled = inputs(), torch.compile(lambda x: (x @ x.mT).sin(), backend="aot_eager")
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        assert torch.equal(compiled(x), (x @ x.mT).sin())

@@ -7,6 +7,8 @@ import torch
 
 from halfwise._accelerate import table
 from halfwise._accelerate.override import Override, forms
+from tests.accelerate.differential import assert_pytorchs_error
+from tests.fresh import run_python
 
 
 def test_the_manual_lists_every_override():
@@ -42,3 +44,27 @@ def test_one_function_serves_every_form():
     assert list(map(id, results[1:])) == [id(empty), id(sized), id(changed)]
     assert empty.stride() == x.stride()
     assert into(x, out=torch.empty(5)) is into(x, out=sized.double()) is into(x, out=x.t().view(3, 2)) is None
+
+
+def test_an_operator_that_takes_numbers_for_tensors_is_refused():
+    with pytest.raises(ValueError, match=r"cannot override aten\.mul\.Tensor"):
+        list(forms(Override("mul.Tensor", table.HALF, print)))
+
+
+def test_a_list_is_filtered_by_its_first_tensor():
+    run_python("""
+        import torch, halfwise as hw
+        from halfwise._accelerate import table
+
+        table.OVERRIDES["added"] = [table.Override("cat", table.HALF, lambda tensors, dim=0: -tensors[0])]
+        hw.enable()
+        x = torch.ones(1)
+        assert torch.cat([x, x]).tolist() == [1, 1] and torch.cat([x.half()] * 2).tolist() == [-1]
+    """)
+
+
+def test_an_empty_out_may_not_grow_over_an_input():
+    x, index = torch.ones(4, 3).bfloat16(), torch.tensor([0, 2])
+    assert_pytorchs_error(
+        lambda: torch.index_add(x, 0, index, x[:2].clone(), out=x.view(-1)[1:1]), RuntimeError
+    )

@@ -48,8 +48,8 @@ def test_emitting_a_kernel_runs_and_reads_no_host_code():
     asked, ran = variants(isas.BASELINE, torch.float16), set()
     sys.setprofile(lambda frame, event, _: ran.add(frame.f_code) if event == "call" else None)
     try:
-        for name, definition in KERNELS.items():
-            definition.module(isas.BASELINE, *asked[name][0])
+        for name, found in asked.items():  # test_assembly.py sees that this is every kernel
+            KERNELS[name].module(isas.BASELINE, *found[0])
     finally:
         sys.setprofile(None)
     used = {}

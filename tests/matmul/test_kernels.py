@@ -1,5 +1,6 @@
 """The product kernels, for every row of the instruction set table."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -197,3 +198,18 @@ def test_kernels_stay_inside_their_scratch(isa, m, n, layout, monkeypatch, set_t
         set_threads(count)
         a, b = operands(m, columns, k, torch.bfloat16, layout)
         assert_product(multiply(a, b), a, b)
+
+
+@pytest.mark.parametrize(("rows", "vectors"), [(8, 2), (5, 6)])
+def test_a_new_instruction_set_may_have_any_tile(rows, vectors, monkeypatch):
+    row = dataclasses.replace(isas.BASELINE, tile_rows=rows, tile_vectors=vectors, block_tiles=3)
+    monkeypatch.setattr(isas, "current", lambda: row)
+    guard_scratch(monkeypatch, "end")
+    for height in range(2 * rows + 9, 3 * rows + 9):
+        a, b = operands(height, 301, 300, torch.bfloat16, "NT")
+        assert_product(multiply(a, b), a, b)
+
+
+def test_a_tile_that_cannot_be_packed_is_refused():
+    with pytest.raises(ValueError, match="multiple of 8"):
+        dataclasses.replace(isas.BASELINE, tile_vectors=3)

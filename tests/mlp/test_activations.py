@@ -109,3 +109,10 @@ def test_slopes_at_nan_and_infinity(isa, dtype, activation):
     kept = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
     slopes = activation_backward(torch.ones_like(kept), kept, activation)[0]
     assert_equal(slopes, kept.new_tensor([torch.nan, 1, 0]), equal_nan=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_gradients_that_overflow_both_ways_give_nan_and_no_warning(dtype):
+    grad = torch.zeros(4096, 64, dtype=dtype)
+    grad[0], grad[-1] = torch.inf, -torch.inf
+    assert activation_backward(grad, torch.ones_like(grad), "relu")[1].isnan().all()

@@ -17,7 +17,10 @@ from .recomputation import as_in_forward
 
 
 def can_fuse(*tensors: torch.Tensor | None) -> bool:
-    """A recomputation may get True under a dispatch mode, so a layer runs `hidden_from_modes`."""
+    """Whether a fused kernel may run: the tensors are plain, and nothing traces or watches the call.
+
+    A recomputation may get True under a dispatch mode, so the kernel runs `hidden_from_modes`.
+    """
     if autograd.is_transformed():
         return False
     with interception.hidden_from_modes():
@@ -40,7 +43,10 @@ def _kinds(tensors: Sequence[torch.Tensor | None]) -> list[object]:
 
 
 def can_fuse_backward(ctx: Any, saved: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> bool:
-    """Not for a pass that is recorded, batched or watched, nor if a hook gave back other kinds of tensor."""
+    """Whether the backward kernel may run.
+
+    It may not if the pass is recorded, batched or watched, or if a hook gave back other kinds of tensor.
+    """
     if torch.is_grad_enabled() or not can_fuse(*saved, *grads) or _kinds(saved) != ctx.saved_as:
         return False
     check_storages(*saved, *grads)

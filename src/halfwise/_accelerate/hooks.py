@@ -61,27 +61,32 @@ def remove_handler(op: OpOverload, key: str, dtype: torch.dtype) -> None:
 
 
 def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promotes: bool) -> Function:
-    """Every call of `op` pays for this, on any device, so the usual cases call no other Python function."""
+    """Make the kernel for `op` on `key`.
+
+    Every call of `op` pays for it, on any device, so a call that no handler takes runs no other Python.
+    """
     hand_back = dispatch.redispatcher(op)
     onward: dict[int, Any] = {}  # by a call's keys: making a key set costs as much as the rest of this
     if promotes and [each.position for each in operators.tensor_arguments(op)][:2] == [0, 1]:
         hand_back = functools.partial(_with_numbers_as_tensors, hand_back)
     usual = () if promotes else (torch.Tensor, torch.nn.Parameter)
-    dtype_of: Callable[..., Any] = torch.result_type if promotes else lambda first, *_: first.dtype
+    dtype_of: Callable[..., Any] = torch.result_type if promotes else _first_dtype
 
     def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
         first, bits = arguments[0], keys.raw_repr()
         dtype = first.dtype if type(first) in usual else dtype_of(*map(plain, arguments[:2]))
         handler = handlers.get(dtype)
-        if handler is not None and (handler.keys == bits or handler.keys is None):
-            is_on = active if saved_tensor_hooks() is None else as_in_forward(hook, active)
-            if is_on or not handler.switched:
-                if not keywords and are_plain(map(type, arguments)):
-                    result = handler.function(*arguments)
-                else:
-                    result = call_plainly(handler.function, arguments, keywords)
-                if result is not None:
-                    return result
+        if (
+            handler is not None
+            and (handler.keys == bits or handler.keys is None)
+            and (not handler.switched or (as_in_forward(hook, active) if saved_tensor_hooks() else active))
+        ):
+            if not keywords and are_plain(map(type, arguments)):
+                result = handler.function(*arguments)
+            else:
+                result = call_plainly(handler.function, arguments, keywords)
+            if result is not None:
+                return result
         if bits not in onward:
             onward[bits] = dispatch.keys_after(key, keys)
         return hand_back(onward[bits], *arguments, **keywords)
@@ -89,10 +94,17 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
     return hook
 
 
-def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, **keywords: Any) -> Any:
-    """PyTorch wraps a number in a tensor, which reaches Python as a number that cannot be handed back.
+def _first_dtype(first: Any, *others: Any) -> torch.dtype | None:
+    """The dtype of a tensor, or of the first in a list. None for any other argument."""
+    tensor = first[0] if isinstance(first, list) and first else first
+    return tensor.dtype if isinstance(tensor, torch.Tensor) else None
 
-    It would be cast to the dtype of the computation, so a 0-d tensor of that dtype gives the same bits.
+
+def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, **keywords: Any) -> Any:
+    """Hand back a call in which a tensor may have become a Python number.
+
+    PyTorch wraps a number in a tensor, which reaches Python unwrapped. It would be cast to the dtype of the
+    computation, so a 0-d tensor of that dtype gives the same bits.
     """
     if not all(isinstance(x, torch.Tensor) for x in operands):
         dtype = torch.result_type(*operands)
@@ -105,7 +117,7 @@ def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, 
 
 
 def _remove_all() -> None:
-    """Once Python is shutting down, PyTorch aborts if a Python kernel returns a tensor."""
+    """Remove the hooks. Once Python is shutting down, PyTorch aborts if one returns a tensor."""
     global active
     active = False
     while _libraries:

@@ -118,7 +118,7 @@ def _recur(
 
 
 def _layers(x: Tensor, sizes: list[int], network: _Network) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` is packed, or has time first. The output is too."""
+    """Run every layer and direction. `x` is packed or has time first, and so has the output."""
     count, directions = 4 if network.has_biases else 2, 1 + network.bidirectional
     states, last = list(zip(*(each.unbind() for each in network.state), strict=True)), []
     for layer in range(network.layers):

@@ -36,7 +36,8 @@ class Override(NamedTuple):
     above_autograd: Function | None = None
     out: Out = Out.COPIED
     sparse: bool = False  # whether `function` takes a COO tensor instead
-    promotes: bool = False  # whether `dtypes` are the result's, of two operands that may be numbers
+    # Whether `dtypes` are those of a floating-point result, from two operands of which one may be a number.
+    promotes: bool = False
 
 
 class Form(NamedTuple):
@@ -50,6 +51,8 @@ class Form(NamedTuple):
 def forms(override: Override) -> Iterator[Form]:
     """The declared overload, and each other form with a kernel of its own. The rest call one of these."""
     op, below, above = operators.aten_operator(override.name), override.function, override.above_autograd
+    if operators.takes_numbers(op):
+        raise ValueError(f"halfwise cannot override {op}: a call such as `x * 2` could not be handed back")
     yield Form(op, below, above)
     # Above autograd, only an elementwise operator can be put in place for the price of a copy.
     if torch.Tag.pointwise not in op.tags:
@@ -63,11 +66,17 @@ def forms(override: Override) -> Iterator[Form]:
 
 
 def _into(override: Override, op: OpOverload, names: list[str], /, *arguments: Any, **keywords: Any) -> Any:
-    """An `out` that PyTorch would refuse or warn of is left to it."""
+    """Serve an `out=` form. An `out` that PyTorch would refuse or warn of is left to it."""
     function: Any = override.function
     outs = [keywords.pop(name) for name in names]
-    if override.out is Out.PASSED and outs[0].numel():
-        return function(*arguments, **keywords, out=outs[0])
+    if override.out is Out.PASSED:
+        if outs[0].numel():
+            return function(*arguments, **keywords, out=outs[0])
+        if any(
+            isinstance(x, torch.Tensor) and x.untyped_storage() is outs[0].untyped_storage()
+            for x in arguments
+        ):
+            return None  # it would grow over an input
     read = arguments if torch.Tag.pointwise in op.tags else arguments[:1]
     if any(isinstance(x, torch.Tensor) and overlap_in_part(outs[0], x) for x in read):
         return None
@@ -94,7 +103,7 @@ def _in_place(override: Override, op: OpOverload, x: torch.Tensor, /, *others: A
 
 
 def _traced_into(function: Function, /, *arguments: Any, out: torch.Tensor, **keywords: Any) -> Any:
-    """There is no derivative to record, but a tracer must see our operator, or Inductor writes its own."""
+    """Serve an `out=` form while it is traced. Inductor would write its own loop for PyTorch's operator."""
     tensors = [x for x in (*arguments, out) if isinstance(x, torch.Tensor)]
     if all(map(is_in_memory, tensors)) or not takes_custom_operators(out):
         return None  # it is served below autograd

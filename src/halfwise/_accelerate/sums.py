@@ -15,7 +15,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 def unfold_backward(grad: torch.Tensor, sizes: Sequence[int], dim: int, size: int, step: int) -> Any:
-    """The sum of overlapping windows is an `index_add`, which needs no float32 copy of them."""
+    """Sum overlapping windows as an `index_add`, which needs no float32 copy of them."""
     if not (0 < 2 * step < size and -len(sizes) <= dim < len(sizes)):
         return None  # with two terms at most, PyTorch rounds once too
     dim %= len(sizes)
@@ -93,5 +93,5 @@ def traced_scatter_add(
 
 
 def traced_scatter_add_(x: torch.Tensor, *arguments: Any) -> torch.Tensor | None:
-    """PyTorch's own kernel widens the whole of `x` too."""
+    """Trace it in float32, though in place. PyTorch's own kernel widens the whole of `x` too."""
     return None if (result := traced_scatter_add(x, *arguments)) is None else x.copy_(result)

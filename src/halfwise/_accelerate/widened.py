@@ -24,7 +24,7 @@ _FEW_TERMS = 4
 def in_float32(
     name: str, only: Callable[..., bool] | None, batched: bool, /, *arguments: Any, **keywords: Any
 ) -> Any:
-    """An operator that would sum in half, unless `only` says that this call would not.
+    """Compute the named operator in float32, unless `only` says that this call has no long sum.
 
     If `batched`, items along every tensor's first dimension are separate, and a few are widened at a time.
     """
@@ -95,12 +95,12 @@ def dilated_windows_overlap(
     dilation: Sequence[int],
     *rest: Any,
 ) -> bool:
-    """Dilated windows can interleave, whatever their stride."""
+    """As `windows_overlap`. Dilated windows can interleave, whatever their stride."""
     return windows_overlap(dims, grad, x, size, stride if set(dilation) == {1} else [1])
 
 
 def pooled_upward(dims: int, grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> bool:
-    """Adaptive pooling to a smaller size puts an element in two windows a dimension at most."""
+    """Whether adaptive pooling enlarges. Otherwise an element is in at most two windows a dimension."""
     return any(after > before for after, before in zip(grad.shape[-dims:], x.shape[-dims:], strict=False))
 
 
@@ -109,12 +109,12 @@ def adds_segments(data: torch.Tensor, reduce: str, **others: Any) -> bool:
 
 
 def has_exact_products(*arguments: Any) -> bool:
-    """Float32 products follow the precision flags, which must not cost float16 its bits."""
+    """Whether float32 products keep all their bits. The precision flags must not cost float16 any."""
     return not onednn.reduces_float32_products()
 
 
 def in_float64(name: str, first: Any, second: Any) -> torch.Tensor:
-    """An elementwise operator of two operands, of which one may be a number."""
+    """Compute the named elementwise operator in float64. One operand may be a number."""
     check_storages(*(x for x in (first, second) if isinstance(x, torch.Tensor)))
     return round_once(
         aten_operator(name)(_doubled(first), _doubled(second)), torch.result_type(first, second)
@@ -122,14 +122,17 @@ def in_float64(name: str, first: Any, second: Any) -> torch.Tensor:
 
 
 def _doubled(operand: Any) -> torch.Tensor:
-    """A number is not rounded to half on the way: a degree of 257 would become 256."""
+    """The operand as float64.
+
+    A number is not rounded to half on the way: a degree of 257 would become 256.
+    """
     if isinstance(operand, torch.Tensor):
         return operand.double()
     return torch.scalar_tensor(operand, dtype=torch.float64, device="cpu")
 
 
 def recorded_zeta(x: Any, q: Any) -> torch.Tensor | None:
-    """With its derivative by q in float64: in −x ζ(x + 1, q), a half x + 1 would lose several digits."""
+    """ζ(x, q) with its derivative by q in float64. In −x ζ(x + 1, q), a half x + 1 would lose digits."""
     if not (autograd.is_transformed() or (isinstance(q, torch.Tensor) and q.requires_grad)):
         return None
     exact, dtype = torch.special.zeta(_doubled(x), _doubled(q)), torch.result_type(x, q)

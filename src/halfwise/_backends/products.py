@@ -40,7 +40,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 
 
 def as_one_matrix(stack: torch.Tensor) -> torch.Tensor:
-    """Copying a scattered stack costs less than reading the other operand again for each matrix."""
+    """A stack made contiguous. The copy costs less than reading the other operand again for each matrix."""
     if stack.dim() <= 2 or stack.is_contiguous():
         return stack
     check_storages(stack)
@@ -48,7 +48,10 @@ def as_one_matrix(stack: torch.Tensor) -> torch.Tensor:
 
 
 def _with_batches_copied(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor | None:
-    """The kernels step through two batch dimensions. Contiguous ones, however many, count as one."""
+    """The product of many batch dimensions.
+
+    The kernels step through two, but contiguous ones count as one.
+    """
     if a.dim() == 0:
         return None
     try:

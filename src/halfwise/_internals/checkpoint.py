@@ -38,7 +38,9 @@ def places() -> Iterator[Place]:
 
 
 def _all_hooks() -> list[Any]:
-    """Only the top of their stack can be read."""
+    """The stack of hooks, from the top. Only the top can be read, so the rest are uncovered for a moment."""
+    if not _autograd._saved_tensors_hooks_is_enabled():  # as in compiled code, where none can be put back
+        return [top] if (top := saved_tensor_hooks()) else []
     popped = []
     try:
         while hooks := saved_tensor_hooks():

@@ -51,6 +51,11 @@ def is_view(op: OpOverload) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags
 
 
+def takes_numbers(op: OpOverload) -> bool:
+    """Whether Python may pass a number for a tensor, as to `mul`. PyTorch wraps it in a special tensor."""
+    return torch._C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2])
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .dispatch import as_tensor, key_set, redispatcher
-from .operators import OpOverload, is_view, operator
+from .operators import OpOverload, is_view, operator, takes_numbers
 
 KEY = "DeferredInit"
 
@@ -63,18 +63,14 @@ def working_operators(namespaces: tuple[str, ...]) -> Iterator[OpOverload]:
 
 def will_be_rewritten(op: OpOverload, keys: Any) -> bool:
     """Whether the watch will see other calls in place of this one. `keys` lacks those that `op` skips."""
-    return bool(keys.raw_repr() & _REWRITING_BITS) and not _takes_numbers(op)
-
-
-def _takes_numbers(op: OpOverload) -> bool:
-    return _C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2])
+    return bool(keys.raw_repr() & _REWRITING_BITS) and not takes_numbers(op)
 
 
 def continuation(op: OpOverload) -> Callable[..., Any]:
     """From a kernel on the key, the rest of the call. It takes the kernel's key set and arguments."""
     redispatch = redispatcher(op)
     places = [i for i, argument in enumerate(op._schema.arguments) if str(argument.type) == "Tensor"]
-    takes_numbers = _takes_numbers(op)
+    wraps_numbers = takes_numbers(op)
 
     def go_on(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
         # The 1 of `x + 1` is a tensor that reaches Python as a number. Only a new call wraps it again.
@@ -82,7 +78,7 @@ def continuation(op: OpOverload) -> Callable[..., Any]:
         if not numbers:
             return redispatch(keys & _BELOW, *arguments, **keywords)
         with unseen_by_torch_function(), unwatched():
-            if not takes_numbers:  # such a tensor has escaped, as a constant of a TorchScript trace does
+            if not wraps_numbers:  # such a tensor has escaped, as a constant of a TorchScript trace does
                 arguments = tuple(as_tensor(x) if i in numbers else x for i, x in enumerate(arguments))
             return op(*arguments, **keywords)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._accelerate import hooks
 from .._formats import round_to_bf32, round_to_tf32
 from .._internals import dispatch, flags
-from .._internals.operators import OpOverload, aten_operator
+from .._internals.operators import OpOverload, aten_operator, in_place_form, out_form
 from . import _fused
 
 Kernel = Callable[..., Any]
@@ -57,7 +57,10 @@ def _products_drop_bits() -> bool:
 
 
 def _rounding(operation: str, operand: Tensor) -> Callable[[Tensor], Tensor] | None:
-    """Follow the flags as hardware would, so that code that guards a product with them keeps its bits."""
+    """How to round this operand, or None.
+
+    It follows the flags as hardware would, so code may guard with them.
+    """
     if operand.dtype is not torch.float32:
         return None
     precision = flags.effective("mkldnn", operation)
@@ -86,7 +89,10 @@ def _convolution_backward(stock: Kernel, grad: Tensor, *others: Any) -> Any:
 
 
 def _unfused(operation: str, steps: Kernel, stock: Kernel, *arguments: Any, **keywords: Any) -> Any:
-    """A fused kernel hides its products. It still runs, for its checks, its strides and its workspace."""
+    """A fused kernel's results, from `steps` with rounded products.
+
+    The kernel still runs, for its checks, its strides and its workspace.
+    """
     results = stock(*arguments, **keywords)
     rounded = _rounding(operation, arguments[0])
     if rounded is None or arguments[0].numel() == 0:
@@ -119,9 +125,9 @@ def _emulated() -> dict[OpOverload, Kernel]:
         "mkldnn_rnn_layer": partial(_unfused, "rnn", _fused.lstm),
         "mkldnn_rnn_layer_backward": partial(_unfused, "rnn", _fused.lstm_backward),
     }
-    for name, factors in _MATMUL_FACTORS.items():
-        in_place = [f"{name}_"] if hasattr(torch.ops.aten, f"{name}_") else []
-        for form in (name, f"{name}.out", *in_place):
-            functions[form] = partial(_product, "matmul", factors)
     by_op = {aten_operator(name): function for name, function in functions.items()}
+    for name, factors in _MATMUL_FACTORS.items():
+        op = aten_operator(name)
+        for form in filter(None, (op, out_form(op), in_place_form(op))):
+            by_op[form] = partial(_product, "matmul", factors)
     return {op: partial(function, dispatch.cpu_kernel(op)) for op, function in by_op.items()}

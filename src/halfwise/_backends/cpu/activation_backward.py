@@ -23,7 +23,7 @@ def slope_and_sum(
     job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype, activation: str
 ) -> None:
     """out = grad · activation'(kept), and its sum over the rows."""
-    step = 2 * isa.lanes  # a whole register of halves
+    step = isa.lanes * 4 // dtype.itemsize  # a whole register, before it is widened
     for row, sums in bands.each_row(job, task, 1):
         for column, count in vectors(job.columns, step):
             grad, kept, out = (

@@ -43,14 +43,17 @@ def _exp_of_negative(x: Value) -> Value:
 
 
 def exp_without_subnormals(x: Value) -> Value:
-    """Of x ≤ 0, but 0 below 2⁻¹²⁶: on Intel's CPUs, a subnormal operand slows a product a hundredfold."""
+    """eˣ for x ≤ 0, but 0 below 2⁻¹²⁶. On Intel's CPUs, a subnormal slows a product a hundredfold."""
     n, p = _reduce(maximum(x, -88.0))
     scale = _power_of_two(n)
     return fma(p, scale, scale)
 
 
 def log_from_one(x: Value) -> Value:
-    """Of 1 ≤ x < 2¹²⁶, or NaN. With x = 2ⁿ m and m within √2 of 1, log m = 2 atanh((m − 1) / (m + 1))."""
+    """log x for 1 ≤ x < 2¹²⁶, or NaN.
+
+    With x = 2ⁿ m and m within √2 of 1, log m = 2 atanh((m − 1) / (m + 1)).
+    """
     n = (x.reinterpret(I32) - x.like(math.sqrt(0.5)).reinterpret(I32)) >> 23
     m = x * _power_of_two(-n)
     s = (m - 1.0) / (m + 1.0)
@@ -59,7 +62,7 @@ def log_from_one(x: Value) -> Value:
 
 
 def _sigmoids(x: Value) -> tuple[Value, Value]:
-    """Of x and of −x."""
+    """sigmoid(x) and sigmoid(−x)."""
     small = _exp_of_negative(-intrinsic("fabs", x))
     above_half = 1.0 / (small + 1.0)
     below_half = small * above_half
@@ -103,7 +106,10 @@ def _finite(kept: Value) -> Value:
 
 
 def times_slope(name: str, grad: Value, kept: Value) -> Value:
-    """`kept` is the activation's input for gelu and silu, and its output for the others."""
+    """`grad` times the activation's derivative.
+
+    `kept` is the input of gelu and silu, and the others' output.
+    """
     match name:
         case "relu":
             return select(kept <= 0.0, 0.0, grad)

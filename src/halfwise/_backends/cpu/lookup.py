@@ -62,7 +62,7 @@ def _span(job: Record, task: Value, step: int) -> tuple[Value, Value, Value]:
 
 
 def _entries(table: Pointer, x: Pointer, lanes: int) -> Value:
-    """Two patterns come with each load, since loads are what limits this loop."""
+    """The table's entries for a vector of `x`. Loads limit this loop, so each brings two patterns."""
     pairs = [(x + lane).to(I32).load() for lane in range(0, lanes, 2)]
     return vector_of([table[pattern.to(I64)] for pair in pairs for pattern in (pair & 0xFFFF, pair >> 16)])
 

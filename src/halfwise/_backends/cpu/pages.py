@@ -18,7 +18,7 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """For memory that is about to be written in full, so none is wasted. The system is free to refuse."""
+    """Ask for huge pages, for memory that is about to be written in full. The system is free to refuse."""
     if _MADV_HUGEPAGE is not None and size >= _LARGE_BYTES:
         start, end = address + -address % mmap.PAGESIZE, (address + size) & -mmap.PAGESIZE
         _madvise()(start, end - start, _MADV_HUGEPAGE)

@@ -108,14 +108,14 @@ class Head(NamedTuple):
     number: Value
 
     def row(self, name: str, row: Number, dtype: torch.dtype | None = None) -> Pointer:
-        """Of a tensor whose address and three strides are among the kernel's arguments."""
+        """A row of a tensor whose address and three strides are among the kernel's arguments."""
         head = self.number // self.job.group if name.endswith(("key", "value")) else self.number
         by_batch, by_head, by_row = (getattr(self.job, f"{name}_{dim}") for dim in ("batch", "head", "row"))
         start = Pointer(getattr(self.job, name), dtype or self.variant.dtype)
         return start + (self.batch * by_batch + head * by_head + row * by_row)
 
     def rows(self, name: str, first: Number, count: Value) -> Block:
-        """As the lines of an operand, in a product that sums over the head's width."""
+        """Some rows, as an operand of a product that sums over the head's width."""
         return Block(self.row(name, first), getattr(self.job, f"{name}_row"), 1, count, self.job.width)
 
     def columns(self, name: str, first: Number, count: Value) -> Block:

@@ -26,9 +26,10 @@ class Plan(NamedTuple):
 
 
 def plan_forward(call: Attention, out_strides: Sizes) -> Plan:
-    """With dropout the output is float32, and the log-sum-exp is two terms: the peak and the remainder.
+    """Choose and schedule the kernel for a forward pass.
 
-    In a row that a huge mask hides, their sum would lose the remainder, and give each key a weight of 1.
+    With dropout the output is float32, and the log-sum-exp is two terms: the peak and the remainder. In a row
+    that a huge mask hides, their sum would lose the remainder, and give each key a weight of 1.
     """
     batch, heads, queries, _ = shape = tuple(call.query.shape)
     statistics: tuple[Sizes, Sizes]
@@ -96,7 +97,7 @@ def _with_contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _gradient_layouts(*inputs: Any) -> list[Any]:
-    """As the meta kernel has them, since compiled code relies on those strides."""
+    """The gradients' shapes and strides, from the meta kernel, since compiled code relies on those."""
     metas = [
         torch.empty_strided(shape, strides, dtype=dtype, device="meta") for dtype, shape, strides in inputs
     ]

@@ -88,7 +88,7 @@ def checked(
     is_causal: bool,
     scale: float | None,
 ) -> Attention | None:
-    """None unless the call is half, valid and not empty."""
+    """The call as the kernels take it, or None unless it is half, valid and not empty."""
     if not _is_valid_half(query, key, value, mask) or (is_causal and mask is not None):
         return None
     check_storages(query, key, value, mask)

@@ -39,7 +39,7 @@ class Running(NamedTuple):
 
 
 def running(statistics: Pointer, sums: Matrix, row: Value) -> Running:
-    """`statistics` has two floats for each row."""
+    """One query's state. `statistics` has two floats for each row."""
     return Running(statistics + row * 2, statistics + (row * 2 + 1), sums.at(row))
 
 

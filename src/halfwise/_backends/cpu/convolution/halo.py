@@ -44,7 +44,10 @@ class Layout(NamedTuple):
 
 
 def lay_out(windows: Operand, sums_pixels: bool, target: Target) -> Layout | None:
-    """None if even a small block is too large. What affects a sum ignores the thread count."""
+    """Choose the blocks and tasks, or None if even a small block is too large.
+
+    What affects a sum ignores the thread count.
+    """
     if 4 * target.isa.lanes * windows.taps > _MAX_SCRATCH_BYTES:
         return None
     extended, taps = _extend(windows)

@@ -54,7 +54,7 @@ class Product(NamedTuple):
 def cut(
     groups: int, rows: int, columns: int, depth: int, sums_pixels: tuple[bool, bool], target: Target
 ) -> tuple[Product, Schedule]:
-    """K is never cut between tasks, and its blocks ignore the thread count, so threads affect no sum."""
+    """Cut the product into tasks. K is never cut between them, so threads affect no sum."""
     isa = target.isa
     work = groups * depth * max(rows, isa.tile_rows) * max(columns, isa.tile_columns)
     workers = worker_count(work, target.threads)

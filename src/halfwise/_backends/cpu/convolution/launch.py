@@ -128,7 +128,7 @@ def _plan(
 
 
 def _kinds_of_work(weight: Sequence[int], settings: Settings) -> tuple[Work, Work, Work]:
-    """Of the output, the input's gradient and the weight's."""
+    """The kind of work in the output, in the input's gradient and in the weight's."""
     is_grouped = settings.groups > 1
     if is_grouped and weight[1] == 1:
         of_input = of_weight = Work.DEPTHWISE_GRADIENT

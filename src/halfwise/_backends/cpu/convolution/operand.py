@@ -49,7 +49,10 @@ def plain(pixels: int, stride: int) -> Axis:
 
 
 class Operand(NamedTuple):
-    """Strides are in elements. Pixels are numbered with the last axis fastest, and so are taps."""
+    """A tensor as a matrix.
+
+    Strides count elements. Pixels and taps are numbered with the last axis fastest.
+    """
 
     axes: tuple[Axis, ...]
     offset: int
@@ -89,7 +92,7 @@ _FIELDS = (
 
 
 def operand(axes: Sequence[Axis], channels: int, channel_stride: int, offset: int = 0) -> Operand:
-    """With as few axes as will do, so that the last is long. `channels` are those of one group."""
+    """An operand with as few axes as will do, so that the last is long. `channels` are one group's."""
     kept: list[Axis] = []
     for axis in axes:
         if axis.is_plain:
@@ -110,7 +113,7 @@ def operand(axes: Sequence[Axis], channels: int, channel_stride: int, offset: in
 
 
 def unmerged(axes: Sequence[Axis], channels: int = 1, channel_stride: int = 0) -> Operand:
-    """With the batch as axis 0, the others last, and pixels inner."""
+    """An operand with the batch as axis 0, the others last, and pixels inner."""
     four = (axes[0], *(plain(1, 0),) * (4 - len(axes)), *axes[1:])
     return Operand(four, 0, channels * channel_stride, channels, channel_stride, False)
 
@@ -124,7 +127,7 @@ class Filters(NamedTuple):
     group_stride: int | None = None  # if groups do not follow each other along the written channels
 
     def matching(self, windows: Operand, written: int) -> Operand:
-        """With a pixel for each of the window's positions, in their order."""
+        """The weight as an operand, with a pixel for each of the window's positions, in their order."""
         summed = plain(windows.channels, self.summed_stride)
         axes = [*self.taps, summed] if windows.channels_inner else [summed, *self.taps]
         matrix = operand(axes, written, self.written_stride)
@@ -132,7 +135,7 @@ class Filters(NamedTuple):
 
 
 def plain_axes(tensor: Strided) -> list[Axis]:
-    """All but the channels."""
+    """An axis for each dimension but the channels."""
     return [plain(tensor.shape[i], tensor.strides[i]) for i in (0, *range(2, len(tensor.shape)))]
 
 
@@ -160,7 +163,7 @@ class Group(NamedTuple):
 
 
 def group_of(job: Record, name: str, group: Number, dtype: torch.dtype) -> Group:
-    """Of the operand "a", "b" or "out"."""
+    """One group of the operand "a", "b" or "out"."""
     described = described_at(getattr(job, f"{name}_words"))
     start = Pointer(getattr(job, name), dtype) + (described.offset + group * described.group_stride)
     return Group(described, start)

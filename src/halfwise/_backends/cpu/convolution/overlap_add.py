@@ -91,7 +91,10 @@ class Layout(NamedTuple):
 def lay_out(
     features: Sizes, weight: Sizes, image: Sizes, tap_major: bool, flipped: bool, s: Settings, target: Target
 ) -> Layout | None:
-    """None if even a narrow band is too large. `flipped` takes the taps in reverse."""
+    """Choose the canvas and tasks, or None if even a narrow band is too large.
+
+    `flipped` reverses the taps.
+    """
     isa = target.isa
     reach = [(taps - 1) * dilation for taps, dilation in zip(weight[2:], s.dilation, strict=True)]
     full = [

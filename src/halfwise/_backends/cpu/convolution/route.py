@@ -48,7 +48,7 @@ def over_pixels(windows: Operand, factor: Operand, out: Filters, groups: int, ta
 
 
 def channel_sums(tensor: Strided, target: Target) -> Step:
-    """To be run without a factor."""
+    """Each channel's sum over all pixels. It is run without a factor."""
     each = by_pixel(tensor, tensor.shape[1])
     step = _depthwise(each, each, operand([], 1, 1), tensor.shape[1], True, target)
     assert step, "a block without taps always fits"
@@ -119,7 +119,7 @@ def _implicit(
 
 
 def _plain_product(windows: Operand, weight: Operand, out: Operand, target: Target) -> Step | None:
-    """By `gemm`, if all three are matrices: as with a 1 × 1 filter, or one as large as the image."""
+    """The sum by `gemm`, if all three are matrices: as with a 1 × 1 filter, or one as large as the image."""
     if any(
         axis.is_padded or (axis.taps > 1 and (axis.pixels > 1 or axis.dilation < 0)) for axis in windows.axes
     ):

@@ -45,7 +45,7 @@ class Operands(Protocol):
 
 
 def scratch_for(depth: int, rows: int, columns: int, block_depth: int, isa: Isa) -> dict[str, int]:
-    """For a task of `rows` × `columns`. With one block of K, one strip of sums is enough."""
+    """The buffers for a task of `rows` × `columns`. With one block of K, one strip of sums is enough."""
     sum_rows = isa.tile_rows if depth <= block_depth else rows * ceil_div(columns, isa.block_columns)
     return {
         "packed_b": isa.block_columns * block_depth,

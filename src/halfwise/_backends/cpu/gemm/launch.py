@@ -113,7 +113,7 @@ def plan_product(
     threads: int,
     onednn: bool,
 ) -> Plan | None:
-    """Each tensor is given as (dtype, shape, strides), or None."""
+    """Check, route and schedule a product. Each tensor is given as (dtype, shape, strides), or None."""
     layouts: Any = [given and Layout(given[0], tuple(given[1]), given[2]) for given in (a, b, addend, out)]
     described = describe(form, *layouts)
     if described is None or a[0] not in HALF_DTYPES:

@@ -52,7 +52,10 @@ def padded(depth: Value, run: int = RUN) -> Value:
 
 
 def pack_a(block: Block, panels: Pointer, isa: Isa) -> None:
-    """A tile broadcasts single values of A and does not mind their order, so A is never transposed."""
+    """Pack rows of A.
+
+    A tile broadcasts single values and does not mind their order, so none is transposed.
+    """
     if block.is_along_depth:
         pack_runs(block, panels, width=isa.tile_rows, run=RUN)
     else:
@@ -60,7 +63,7 @@ def pack_a(block: Block, panels: Pointer, isa: Isa) -> None:
 
 
 def pack_b(block: Block, panels: Pointer, isa: Isa) -> None:
-    """Panels as [K][width]."""
+    """Pack columns of B, in panels of [K][width]."""
     if block.is_along_depth:
         _pack_transposing(block, panels, width=isa.tile_columns, lanes=isa.lanes)
     else:

@@ -99,7 +99,7 @@ def _broadcast_strides(shape: Sizes, strides: Sizes, target: Sizes) -> Sizes | N
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
-    """Without axes of size 1, and with neighbours joined where all four tensors step evenly over both."""
+    """Drop axes of size 1, and join neighbours where all four tensors step evenly over both."""
     kept: list[_Axis] = []
     for axis in axes:
         if axis[0] == 1:

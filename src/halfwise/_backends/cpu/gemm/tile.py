@@ -20,6 +20,7 @@ from ..jit import (
     fma,
     keep_loads_apart,
     loop,
+    minimum,
     select,
     subroutine,
     switch,
@@ -30,12 +31,15 @@ Tile = list[list[Variable]]
 
 
 def _broadcast(tile: Tile, a: Pointer, a_row: int, b: Pointer, isa: Isa) -> None:
-    """Each value of A is loaded into every lane of a register."""
+    """A microkernel that loads each value of A into every lane of a register."""
     _add_outer_product(tile, lambda row: a[row * a_row], b, isa)
 
 
 def _by_lane(tile: Tile, a: Pointer, a_row: int, b: Pointer, isa: Isa) -> None:
-    """Arm multiplies by one lane of a register, so neighbours in A share one of the four that are free."""
+    """A microkernel that multiplies by one lane of a register, as Arm can.
+
+    Neighbours in A share a register.
+    """
 
     def in_pairs(row: int) -> Value:
         first = row - row % 2
@@ -67,7 +71,7 @@ class Strip(NamedTuple):
 
 
 def packed_strip(panel: Pointer, is_along_depth: bool, isa: Isa) -> Strip:
-    """As `pack_a` leaves it."""
+    """The strip in a panel that `pack_a` has filled."""
     steps = (RUN, 1) if is_along_depth else (1, isa.tile_rows)
     return Strip(panel, *steps, RUN * isa.tile_rows)
 
@@ -92,7 +96,8 @@ class Upcoming(NamedTuple):
 def tile_heights(rows: Value, isa: Isa) -> Iterator[int]:
     """Branches for three heights. The least that covers `rows` runs, so a last strip wastes little."""
     step = ceil_div(isa.tile_rows, 3)
-    return switch((rows + (step - 1)) // step * step, range(step, isa.tile_rows + 1, step))
+    covering = minimum((rows + (step - 1)) // step * step, isa.tile_rows)
+    return switch(covering, [*range(step, isa.tile_rows, step), isa.tile_rows])
 
 
 @subroutine

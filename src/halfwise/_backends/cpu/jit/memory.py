@@ -43,7 +43,7 @@ class Pointer:
 
     @property
     def bits(self) -> Pointer:
-        """To the same elements as they are stored."""
+        """A pointer to the same elements that neither widens nor narrows."""
         return self.to(self.element)
 
     @property
@@ -76,7 +76,7 @@ class Pointer:
         )
 
     def store(self, value: Value, count: Value | None = None) -> None:
-        """With `count`, only that many lanes are written."""
+        """Write a value or a vector. With `count`, only that many lanes are written."""
         value = self.narrow(value)
         if value.lanes is None or count is None:
             builder().store(value.llvm, self.llvm, align=1)

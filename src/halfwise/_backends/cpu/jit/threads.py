@@ -21,7 +21,7 @@ _MOST_KEPT = 8 << 20
 
 @functools.cache
 def _torch_function(name: str) -> Any:
-    """From PyTorch's CPU library or one that it links to, or None."""
+    """A C function from PyTorch's CPU library or one that it links to, or None."""
     folder = Path(torch.__file__).parent / "lib"
     # A distribution's own build keeps its libraries on the system's path.
     for library in (*(str(folder / file) for file in _LIBRARIES), *_LIBRARIES):
@@ -32,7 +32,7 @@ def _torch_function(name: str) -> Any:
 
 @functools.cache
 def parallel_for_address() -> int:
-    """Of `torch_parallel_for`, in PyTorch's stable C interface; 0 in a build without it."""
+    """The address of `torch_parallel_for`, in PyTorch's stable C interface; 0 in a build without it."""
     return ctypes.cast(_torch_function("torch_parallel_for"), ctypes.c_void_p).value or 0
 
 

@@ -217,7 +217,7 @@ def first_lanes(vector: Value, count: Value, rest: Number) -> Value:
 
 
 def minimum(first: Value, second: Number) -> Value:
-    """`first` if either is NaN, as with `maximum`."""
+    """The smaller, or `first` if either is NaN, as with `maximum`."""
     return select(first > second, second, first)
 
 

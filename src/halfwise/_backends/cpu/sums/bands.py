@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...._sizes import ceil_div
@@ -53,4 +54,5 @@ def each_row(job: Record, task: Value, count: int) -> Iterator[tuple[Value, Matr
 
 def totals(sums: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
     """Each sum over all bands. NumPy adds them in order, where PyTorch's order can follow the threads."""
-    return [total.to(dtype, copy=True) for total in torch.from_numpy(sums.numpy().sum(0))]
+    with np.errstate(all="ignore"):  # gradients overflow routinely under a loss scaler
+        return [total.to(dtype, copy=True) for total in torch.from_numpy(sums.numpy().sum(0))]

@@ -40,7 +40,7 @@ def bag_backward(
     weights: torch.Tensor | None,
     padding_idx: int = -1,
 ) -> torch.Tensor | None:
-    """`bags` has the bag of each index, and `winners` the row of each maximum."""
+    """The table's gradient. `bags` has the bag of each index, and `winners` the row of each maximum."""
     if grad.dim() != 2 or not grad.numel() or mode not in (_SUM, _MEAN, _MAX):
         return None
     if mode != _SUM and (weights is not None or not _is_index_vector(bag_sizes, len(grad))):
@@ -89,7 +89,7 @@ def _shares(indices: torch.Tensor, rows: int) -> torch.Tensor:
 def _max_backward(
     grad: torch.Tensor, bag_sizes: torch.Tensor, winners: torch.Tensor, rows: int
 ) -> torch.Tensor | None:
-    """Each element of `grad` has a row of its own, so the table is taken as one long column."""
+    """The gradient in max mode. Each element has a row of its own, so the table is taken as one column."""
     if winners.dtype not in INDEX_DTYPES or winners.shape != grad.shape:
         return None
     filled = bag_sizes[: len(grad)] != 0

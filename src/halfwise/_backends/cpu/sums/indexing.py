@@ -130,7 +130,7 @@ def put_(
 def _integer_indices(
     x: torch.Tensor, indices: Sequence[torch.Tensor | None]
 ) -> dict[int, torch.Tensor] | None:
-    """By the dimension that each indexes. A mask becomes one for each of its dimensions."""
+    """The indices, by the dimension that each indexes. A mask becomes one for each of its dimensions."""
     by_dim: list[torch.Tensor | None] = []
     for index in indices:
         if index is None or index.dtype in INDEX_DTYPES:
@@ -163,7 +163,7 @@ def _row_numbers(x: torch.Tensor, by_dim: dict[int, torch.Tensor]) -> torch.Tens
 
 
 def _from_start(index: torch.Tensor, size: int) -> torch.Tensor | None:
-    """As int64 with no negative values. None if there are none, or any is out of range."""
+    """The indices as int64, with no negative values. None if there are none, or any is out of range."""
     if not index.numel():
         return None
     lowest, highest = map(int, torch.aminmax(index))
@@ -193,7 +193,7 @@ def _accumulate(
     combine: Combine = Combine.ADD,
     alpha: float = 1,
 ) -> None:
-    """Dimensions before the `indexed` ones are taken as slabs, and those after them as columns."""
+    """Add `source` into `target`. Dimensions before the `indexed` ones are slabs, and later ones columns."""
     slabs, columns = math.prod(target.shape[: indexed.start]), math.prod(target.shape[indexed.stop :])
     rows = target.reshape(slabs, -1, columns)
     if columns > 1 and rows.stride(2) != 1:

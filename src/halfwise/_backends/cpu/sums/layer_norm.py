@@ -45,7 +45,7 @@ def layer_norm_gradients(job: Record, task: Value, scratch: Scratch, isa: Isa, d
 
     The weight's gradient is the sum of grad · n over the rows, and the bias's that of grad.
     """
-    step = 2 * isa.lanes  # a whole register of halves
+    step = isa.lanes * 4 // dtype.itemsize  # a whole register, before it is widened
     share = 1.0 / job.columns.to(F32)
     weight = Pointer(job.weight, F32)
 

@@ -233,7 +233,7 @@ def _launch(tasks: int, threads: int, isa: Isa, *variant: Hashable) -> Launch:
 
 
 def _with_contiguous_columns(source: torch.Tensor) -> torch.Tensor:
-    """Slabs and rows that are expanded, as in the gradient of a sum, stay so."""
+    """`source`, copied if need be. Slabs and rows that are expanded, as in the gradient of a sum, stay so."""
     if source.shape[2] == 1 or source.stride(2) == 1:
         return source
     distinct = source[tuple(slice(None) if stride else slice(1) for stride in source.stride()[:2])]
