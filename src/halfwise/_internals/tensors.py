@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -26,8 +25,6 @@ _IN_MEMORY_BITS: int = key_set(
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 # Takes a shape, strides and a dtype. It passes the dispatcher by, and takes a third of `torch.empty`'s time.
 empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-# Channels-last or contiguous: what PyTorch's image operators take a tensor for.
-suggested_format: Callable[[Tensor], torch.memory_format] = suggest_memory_format
 
 
 def is_ordinary(tensor: object) -> bool:
@@ -66,6 +63,19 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 def takes_custom_operators(x: Tensor) -> bool:
     """Whether it is dense, and its class would pass on an operator that it does not know."""
     return is_ordinary(x) or (x.layout is torch.strided and not x.is_nested and not has_own_dispatch(x))
+
+
+def suggested_format(x: Tensor) -> torch.memory_format:
+    """What PyTorch's image operators take a tensor for. Its Python copy of this rule imports SymPy."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    if x.dim() not in formats or not (x.numel() and x.stride(1)):
+        return torch.contiguous_format
+    reach = 0
+    for dim in (1, *range(x.dim() - 1, 1, -1), 0):
+        if x.stride(dim) < reach or (dim == 0 and reach == x.stride(1)):  # items of one element are ambiguous
+            return torch.contiguous_format
+        reach = x.stride(dim) * x.shape[dim]
+    return formats[x.dim()]
 
 
 def times_changed(tensor: Tensor) -> int | None:
