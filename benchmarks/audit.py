@@ -22,7 +22,7 @@ class Audit(NamedTuple):
 
 def peak_allocated(run):
     """`run()`, and the most bytes that it held from PyTorch's allocator, halfwise's scratch included."""
-    threads._scratch.held = (None, 0, 0)
+    threads.kept.scratch = (None, 0, 0)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = run()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

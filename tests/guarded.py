@@ -57,7 +57,7 @@ def guard_scratch(monkeypatch, side):
         offsets = [guard + mmap.PAGESIZE + extra for guard, extra in zip(guards, slack, strict=True)]
         with (
             mock.patch.object(launching, "_offsets", return_value=[*offsets, each_worker]),
-            mock.patch.object(threads, "scratch", return_value=(whole, whole.data_ptr(), 0)),
+            mock.patch.object(threads.kept, "scratch", (whole, whole.data_ptr(), len(memory))),
         ):
             _run(dataclasses.replace(launch), *arguments)
 

@@ -55,7 +55,9 @@ hide_from_dynamo(_DroppedAttention.backward)
 
 def _forward(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     with _profiled(call, products=2):
-        return launch.forward(launch.plan_forward(call, contiguous_strides(call.query.shape)), call)
+        query, key, value, mask, _, scale, kept, kept_scale = call
+        plan = launch.plan_forward(call, contiguous_strides(query.shape))
+        return launch.forward(plan, query, key, value, mask, scale, kept, kept_scale)
 
 
 def _profiled(call: Attention, products: int) -> AbstractContextManager[object]:

@@ -81,12 +81,10 @@ class Attention(NamedTuple):
         strided = mask is not None and mask.stride(3) != 1 and mask.shape[3] > 1
         return Variant(self.query.dtype, None if mask is None else mask.dtype, strided, self.kept is not None)
 
-    def inputs(self, out: torch.Tensor, extents: Sequence[int] = (0, 0, 0, 0)) -> tuple[float, ...]:
-        """The fields of `Inputs`. The first four tensors must still hold these many bytes."""
-        query, key, value, mask, _, scale, kept, kept_scale = self
-        first = address(query, extents[0]), address(key, extents[1]), address(value, extents[2])
-        optional = 0 if mask is None else address(mask, extents[3]), 0 if kept is None else address(kept)
-        return *first, *optional, address(out), scale, kept_scale
+    def inputs(self, out: torch.Tensor) -> Inputs:
+        tensors = (self.query, self.key, self.value, self.mask, self.kept, out)
+        query, key, value, mask, kept, out_at = (0 if x is None else address(x) for x in tensors)
+        return Inputs(query, key, value, mask, kept, out_at, self.scale, self.kept_scale)
 
     def geometry(self, out_strides: Sequence[int]) -> Geometry:
         (_, heads, queries, width), (_, key_heads, keys, _) = self.query.shape, self.key.shape

@@ -49,10 +49,22 @@ def plan_forward(call: Attention, out_strides: Sizes) -> Plan:
     return Plan(launch, extents, (shape, out_strides, dtype), (*statistics, torch.float32))
 
 
-def forward(plan: Plan, call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+def forward(
+    plan: Plan,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float,
+    kept: torch.Tensor | None = None,
+    kept_scale: float = 1.0,
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, and the log-sum-exp of each query's scores."""
-    out, logsumexp = empty_on_cpu(*plan.out), empty_on_cpu(*plan.logsumexp)
-    plan.launch.run(*call.inputs(out, plan.extents), logsumexp.data_ptr())
+    launch, (query_bytes, key_bytes, value_bytes, mask_bytes), out_layout, logsumexp_layout = plan
+    out, logsumexp = empty_on_cpu(*out_layout), empty_on_cpu(*logsumexp_layout)
+    read = address(query, query_bytes), address(key, key_bytes), address(value, value_bytes)
+    optional = 0 if mask is None else address(mask, mask_bytes), 0 if kept is None else kept.data_ptr()
+    launch.run(*read, *optional, out.data_ptr(), scale, kept_scale, logsumexp.data_ptr())
     return out, logsumexp
 
 

@@ -35,20 +35,21 @@ def forward(
     layouts = [None if x is None else (x.dtype, x.shape, x.stride()) for x in tensors]
     known = (*layouts, is_causal, isa.current(), torch.get_num_threads(), onednn.is_enabled())
     if plan := _plans.get(known):
-        return launch.forward(plan, Attention(*tensors, is_causal, _scale(query, scale)))
+        return launch.forward(plan, query, key, value, attn_mask, _scale(query, scale))
     call = checked(*tensors, is_causal, scale)
     # As for products, a matrix unit wins once there is more arithmetic than reading.
     if call is None or (is_tuned(Work.ATTENTION, query.dtype) and (query.shape[2] > 4 or is_causal)):
         return None
     out = torch.empty_like(query)  # as PyTorch lays it out
     if any(x.stride(3) != 1 for x in (query, key, value, out)):
-        result, logsumexp = launch.forward(launch.plan_forward(call, contiguous_strides(out.shape)), call)
+        plan = launch.plan_forward(call, contiguous_strides(out.shape))
+        result, logsumexp = launch.forward(plan, call.query, call.key, call.value, call.mask, call.scale)
         return out.copy_(result), logsumexp
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
     plan = _plans[known] = launch.plan_forward(call, out.stride())
     del out
-    return launch.forward(plan, call)
+    return launch.forward(plan, *tensors, call.scale)
 
 
 def _scale(query: torch.Tensor, given: float | None) -> float:

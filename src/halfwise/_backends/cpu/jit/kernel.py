@@ -58,15 +58,19 @@ class Launch:
         *offsets, scratch_bytes = _offsets(buffers.values())
         numbers = [each.buffer_info()[0] if isinstance(each, array) else each for each in self.arguments]
         first = len(formats) - len(numbers)
-        self._head = struct.pack("4q", threads.parallel_for_address(), tasks, workers, scratch_bytes)
-        self._middle, self._tail = array("q", offsets).tobytes(), struct.pack(formats[first:], *numbers)
-        self._pack = struct.Struct(f"32sq{len(self._middle)}s{formats[:first]}{len(self._tail)}s").pack
-        self._entry, self._scratch_bytes = self.code.entry, workers * scratch_bytes
+        head = struct.pack("4q", threads.parallel_for_address(), tasks, workers, scratch_bytes)
+        middle, tail = array("q", offsets).tobytes(), struct.pack(formats[first:], *numbers)
+        pack = struct.Struct(f"{len(head)}sq{len(middle)}s{formats[:first]}{len(tail)}s").pack
+        # One tuple: between two products the weights have flushed the cache, and each lookup is a miss.
+        self._packed = self.code.entry, pack, head, middle, tail, workers * scratch_bytes
 
     def run(self, *arguments: float) -> None:
         """Run every task. The caller has checked the addresses, and keeps their memory alive."""
-        _owner, scratch, _ = threads.scratch(self._scratch_bytes)
-        if self._entry(self._pack(self._head, scratch, self._middle, *arguments, self._tail)):
+        entry, pack, head, middle, tail, needed = self._packed
+        _owner, scratch, size = threads.kept.scratch
+        if size < needed:
+            _owner, scratch, size = threads.new_scratch(needed)
+        if entry(pack(head, scratch, middle, *arguments, tail)):
             raise RuntimeError("halfwise: PyTorch's thread pool could not run a kernel")
 
 

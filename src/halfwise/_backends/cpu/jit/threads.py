@@ -58,21 +58,19 @@ if sys.platform == "linux":
     os.register_at_fork(before=release_pool)
 
 
-class _Scratch(threading.local):
+class _Kept(threading.local):
     """One buffer for each calling thread, kept because fresh pages cost more than a small product does."""
 
-    held: tuple[torch.UntypedStorage | None, int, int] = (None, 0, 0)
+    scratch: tuple[object, int, int] = (None, 0, 0)
 
 
-_scratch = _Scratch()
+kept = _Kept()
 
 
-def scratch(size: int) -> tuple[object, int, int]:
-    """At least `size` bytes on a cache line: their owner, which the caller holds, address and size."""
-    held = _scratch.held
-    if held[2] < size:
-        storage = torch.UntypedStorage(size, device="cpu")
-        held = (storage, storage.data_ptr(), size)
-        if size <= _MOST_KEPT * torch.get_num_threads():
-            _scratch.held = held
-    return held
+def new_scratch(size: int) -> tuple[object, int, int]:
+    """`size` bytes on a cache line: their owner, which the caller holds, their address and their size."""
+    storage = torch.UntypedStorage(size, device="cpu")
+    scratch = storage, storage.data_ptr(), size
+    if size <= _MOST_KEPT * torch.get_num_threads():
+        kept.scratch = scratch
+    return scratch
