@@ -11,6 +11,10 @@ import argparse
 
 import torch
 import torch.distributed as dist
+
+# Imported later, as PyTorch does it, this keeps the process group in default arguments. Gloo's threads then
+# outlive `destroy_process_group`, and one that frees a tensor while Python exits aborts the process.
+import torch.distributed.nn
 from torch import nn
 
 import halfwise as hw
@@ -121,6 +125,7 @@ def main():
         if not dist.is_initialized() or dist.get_rank() == 0:
             print(f"step {step:3}  loss {loss:.8f}")
     if dist.is_initialized():
+        dist.barrier()  # FSDP's mesh keeps Gloo's threads alive, so let them free their last tensors now
         dist.destroy_process_group()
 
 

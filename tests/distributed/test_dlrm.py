@@ -95,6 +95,23 @@ def test_torchrun_starts_the_installed_command(tmp_path):
     assert "halfwise report" not in finished.stderr
 
 
+LIST_THREADS_AFTER_MAIN = """
+import pathlib, runpy, sys
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+print("threads:", *(path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+@on_linux
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(tmp_path):
+    (tmp_path / "threads.py").write_text(LIST_THREADS_AFTER_MAIN)
+    finished = launch(
+        *TORCHRUN, *LOOPBACK, tmp_path / "threads.py", dlrm.__file__, "--engine=ddp", "--steps=1"
+    )
+    assert "gloo" not in finished.stdout.split("threads:")[1]
+
+
 def test_alone():
     with hw.enable():
         assert list(dlrm.train(steps=STEPS, size=SIZE)) == losses_in_one_process(logits_under_autocast, 1)

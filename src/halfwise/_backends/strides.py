@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 Sizes = tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def extent(shape: Sizes, strides: Sizes) -> int:
     """Elements from a tensor's first to its last, both included."""
     if 0 in shape:
@@ -37,7 +37,7 @@ def lie_alike(shape: Sequence[int], first: Sequence[int], second: Sequence[int])
     return all(size == 1 or one == other for size, one, other in zip(shape, first, second, strict=True))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def may_overlap_itself(shape: Sizes, strides: Sizes) -> bool:
     """False only if every element has an address of its own."""
     reach = 1
@@ -54,7 +54,7 @@ def is_dense(shape: Sizes, strides: Sizes) -> bool:
     return not may_overlap_itself(shape, strides) and extent(shape, strides) == math.prod(shape)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def elementwise_strides(shape: Sizes, *operands: Sizes) -> Sizes:
     """Those that PyTorch gives the result of an elementwise operator, from its operands' strides.
 
