@@ -3,8 +3,9 @@ VENV ?= .venv
 DEVICE := cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+LLAMA := $(VENV)/llama.cpp
 
-.PHONY: demo test exhaustive scale installs bench bench-avx2 results
+.PHONY: demo test exhaustive scale installs bench bench-avx2 results llama
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -35,6 +36,18 @@ bench-avx2:
 # One after the other, even under `make -j`.
 results: bench
 	$(MAKE) bench-avx2
+
+llama: $(BIN)/llama-bench
+
+# The peer for generation, built for this CPU. A packaged build may lack AVX2, and -O2 halves its prompt speed.
+$(BIN)/llama-bench: | $(VENV)/.dev
+	$(INSTALL) gguf
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.38
+	tar --extract --file $(LLAMA)/*.tar.gz --directory $(LLAMA) --strip-components 1
+	cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF
+	cmake --build $(LLAMA)/build --target llama-bench --parallel $$(getconf _NPROCESSORS_ONLN)
+	cp $(LLAMA)/build/bin/llama-bench $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -33,7 +33,7 @@ def variants(row, dtype):
 
     def record(kernel, isa, buffers, variant):
         asked[kernel._emit.__name__][buffers, variant] = None
-        return Code(lambda block: 0, "d" * len(kernel._fields))
+        return Code(lambda block: 0, "d" * len(kernel._fields(*variant)))
 
     # Plans and kernels are cached by the row's identity, so no real call meets these.
     stand_in = dataclasses.replace(row)

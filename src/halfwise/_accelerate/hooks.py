@@ -5,10 +5,11 @@ the BackendSelect key, below autograd and autocast. There they see backward pass
 compiled code, and can hand a call back without holding the GIL.
 """
 
+import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,23 @@ BELOW_AUTOGRAD, ABOVE_AUTOGRAD = "BackendSelect", "AutogradCPU"
 
 # The switch.
 active = False
+
+
+class _Thread(threading.local):
+    is_serving = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def serving() -> Iterator[None]:
+    """Serve this thread's calls, whatever the switch says. A compiled graph has the same sums either way."""
+    before, _thread.is_serving = _thread.is_serving, True
+    try:
+        yield
+    finally:
+        _thread.is_serving = before
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +97,11 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
         if (
             handler is not None
             and (handler.keys == bits or handler.keys is None)
-            and (not handler.switched or (as_in_forward(hook, active) if saved_tensor_hooks() else active))
+            and (
+                not handler.switched
+                or _thread.is_serving
+                or (as_in_forward(hook, active) if saved_tensor_hooks() else active)
+            )
         ):
             if not keywords and are_plain(map(type, arguments)):
                 result = handler.function(*arguments)

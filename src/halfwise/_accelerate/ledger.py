@@ -38,10 +38,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 _totals: dict[tuple[bool, str, torch.dtype], tuple[int, float]] = {}
 _lock = threading.RLock()
+is_started = False
 
 
 def start() -> None:
     """Watch this thread, and those that start later, for the rest of the process."""
+    global is_started
     if not watching.key_is_free():
         raise RuntimeError(f"halfwise: no report is possible, as the {watching.KEY} dispatch key is in use")
     table.install(wrap=_timed)
@@ -50,6 +52,7 @@ def start() -> None:
     for op in watching.working_operators(tuple(libraries)):
         kernel = _stock_kernel(op) if op.namespace == "aten" else _own_kernel(op)
         dispatch.register_kernel(libraries[op.namespace], op, kernel, watching.KEY, with_keyset=True)
+    is_started = True
     watching.watch_this_thread(True)
     threading.setprofile(_watch_new_thread)
     if hasattr(os, "register_at_fork"):
@@ -94,6 +97,13 @@ def _book(served: bool, name: str, seconds: float, arguments: Iterable[Any], res
         with _lock:
             calls, earlier = _totals.get((served, name, dtype), (0, 0.0))
             _totals[served, name, dtype] = calls + 1, earlier + seconds
+
+
+def time_compiled_run(run: Callable[[], None], tensors: Iterable[torch.Tensor]) -> None:
+    """Book one of the compile back end's native calls, which the dispatcher never sees."""
+    began = perf_counter()
+    run()
+    _book(True, "compiled graph", perf_counter() - began, tensors, None)
 
 
 def _timed(op: OpOverload, serve: Function) -> Function:

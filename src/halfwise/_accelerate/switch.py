@@ -31,6 +31,13 @@ _requests: list[_Request] = []
 _lock = fork_safe_lock()
 
 
+def install_hooks() -> None:
+    with _lock:
+        if not table.is_installed:
+            with uninterrupted():  # or an operator could stay unserved for good
+                table.install()
+
+
 class Switch:
     """What `enable()` and `disable()` return. As a context manager or decorator, it limits their effect."""
 
@@ -42,9 +49,8 @@ class Switch:
     def _ask(self) -> _Request:
         request = _Request(self._state, threading.get_ident(), weakref.ref(self))
         with _lock:
-            if self._state and not table.is_installed:
-                with uninterrupted():  # or an operator could stay unserved for good
-                    table.install()
+            if self._state:
+                install_hooks()
             _forget_superseded()
             _requests.append(request)
             hooks.active = self._state

@@ -41,6 +41,11 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Whether it is one of autograd's zeros, which have no memory."""
+    return tensor._is_zerotensor()
+
+
 def is_plain_cpu(tensor: Tensor) -> bool:
     """Whether a CPU kernel may read it: it is plain, and not one of `torch.func`'s wrappers either."""
     return type(tensor) in _PLAIN_TYPES and tensor.is_cpu and _has_only(tensor, _PLAIN_CPU_BITS)

@@ -16,36 +16,36 @@ _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         result = fma(result, x, coefficient)
     return result
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
+def reduce_for_exp(x: Value) -> tuple[Value, Value]:
     """Integer n and small p with eˣ = 2ⁿ (1 + p). The series to r⁷ is within 2⁻²⁶ for |r| ≤ ln 2 / 2."""
     shifted = fma(x, math.log2(math.e), _ROUNDER)
     n = shifted - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    p = fma(r * r, _polynomial(r, [1 / math.factorial(power) for power in range(2, 8)]), r)
+    p = fma(r * r, polynomial(r, [1 / math.factorial(power) for power in range(2, 8)]), r)
     return shifted.reinterpret(I32) - x.like(_ROUNDER).reinterpret(I32), p
 
 
-def _power_of_two(n: Value) -> Value:
+def power_of_two(n: Value) -> Value:
     return ((n + 127) << 23).reinterpret(F32)
 
 
 def _exp_of_negative(x: Value) -> Value:
-    n, p = _reduce(maximum(x, -120.0))
+    n, p = reduce_for_exp(maximum(x, -120.0))
     # In two steps, since 2ⁿ may be subnormal.
-    return (p + 1.0) * _power_of_two(n + 64) * 2.0**-64
+    return (p + 1.0) * power_of_two(n + 64) * 2.0**-64
 
 
 def exp_without_subnormals(x: Value) -> Value:
     """eˣ for x ≤ 0, but 0 below 2⁻¹²⁶. On Intel's CPUs, a subnormal slows a product a hundredfold."""
-    n, p = _reduce(maximum(x, -88.0))
-    scale = _power_of_two(n)
+    n, p = reduce_for_exp(maximum(x, -88.0))
+    scale = power_of_two(n)
     return fma(p, scale, scale)
 
 
@@ -55,9 +55,9 @@ def log_from_one(x: Value) -> Value:
     With x = 2ⁿ m and m within √2 of 1, log m = 2 atanh((m − 1) / (m + 1)).
     """
     n = (x.reinterpret(I32) - x.like(math.sqrt(0.5)).reinterpret(I32)) >> 23
-    m = x * _power_of_two(-n)
+    m = x * power_of_two(-n)
     s = (m - 1.0) / (m + 1.0)
-    series = _polynomial(s * s, [2 / power for power in range(1, 11, 2)])
+    series = polynomial(s * s, [2 / power for power in range(1, 11, 2)])
     return fma(n.to(F32), _LN2_HIGH, fma(s, series, n.to(F32) * _LN2_LOW))
 
 
@@ -70,8 +70,8 @@ def _sigmoids(x: Value) -> tuple[Value, Value]:
 
 
 def _tanh(x: Value) -> Value:
-    n, p = _reduce(maximum(intrinsic("fabs", x) * -2.0, -40.0))
-    scale = _power_of_two(n)
+    n, p = reduce_for_exp(maximum(intrinsic("fabs", x) * -2.0, -40.0))
+    scale = power_of_two(n)
     exp_minus_one = fma(scale, p, scale - 1.0)
     return intrinsic("copysign", exp_minus_one / (exp_minus_one + 2.0), x)
 
@@ -81,7 +81,7 @@ def _normal(x: Value) -> tuple[Value, Value]:
     size = minimum(intrinsic("fabs", x), NORMAL_LIMIT)
     gaussian = _exp_of_negative(size * size * -0.5)
     t = 1.0 / fma(size, 0.25, 1.0)
-    tail = gaussian * (t * _polynomial(t, normal_tail_coefficients()))
+    tail = gaussian * (t * polynomial(t, normal_tail_coefficients()))
     return select(x < 0.0, tail, 1.0 - tail), gaussian * DENSITY_AT_ZERO
 
 

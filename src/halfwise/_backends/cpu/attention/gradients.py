@@ -202,12 +202,14 @@ def _write(job: Record, sums: Matrix, to: Matrix, rows: Value, isa: Isa) -> None
             to.at(row, d).store(sums.at(row, d).load(isa.lanes), present)
 
 
-def cut(batch: int, g: Geometry, threads: int, isa: Isa) -> tuple[Partition, Schedule]:
+def cut(
+    batch: int, g: Geometry, threads: int, isa: Isa, whole_groups: bool = False
+) -> tuple[Partition, Schedule]:
     heads = batch * g.heads
     workers = worker_count(2 * heads * g.queries * g.keys * g.width, threads)
     # A task for each query head takes memory for their gradients, so only where threads would idle.
     together, apart = g.group * ceil_div(heads // g.group, workers), ceil_div(heads, workers)
-    task_heads = 1 if together > 1.15 * apart else g.group
+    task_heads = 1 if together > 1.15 * apart and not whole_groups else g.group
     width, query_rows = round_up(g.width, isa.tile_columns), task_heads * (g.queries + isa.tile_rows)
     scratch = {
         # A block of Kᵀ, Vᵀ and K, packed as right operands; its gradients for one head, and for all so far.

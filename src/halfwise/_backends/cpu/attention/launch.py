@@ -13,7 +13,7 @@ from ...strides import Sizes, contiguous_strides, extent
 from .. import isa as isas
 from ..jit import Launch
 from . import few_queries, gradients, many_queries
-from .arguments import Attention, row_strides
+from .arguments import Attention, Geometry, Variant, row_strides
 
 
 class Plan(NamedTuple):
@@ -37,16 +37,27 @@ def plan_forward(call: Attention, out_strides: Sizes) -> Plan:
         dtype, statistics = call.query.dtype, (shape[:3], (queries * heads, 1, heads))
     else:
         dtype, statistics = torch.float32, ((*shape[:3], 2), contiguous_strides((*shape[:3], 2)))
-    g, isa, threads = call.geometry(out_strides), isas.current(), torch.get_num_threads()
-    arguments = (*statistics[1][:3], *g)
-    if few_queries.suits(g):
-        task_heads, schedule = few_queries.cut(batch, g, threads, isa)
-        launch = few_queries.attend.bind(schedule, arguments, isa, call.variant(), task_heads, queries)
-    else:
-        partition, schedule = many_queries.cut(batch, g, threads, isa)
-        launch = many_queries.attend_by_blocks.bind(schedule, (*arguments, *partition), isa, call.variant())
+    g, target = call.geometry(out_strides), (isas.current(), torch.get_num_threads())
+    launch = bind_forward(batch, g, statistics[1][:3], call.variant(), few_queries.suits(g), *target)
     extents = tuple(0 if x is None else x.itemsize * extent(x.shape, x.stride()) for x in call[:4])
     return Plan(launch, extents, (shape, out_strides, dtype), (*statistics, torch.float32))
+
+
+def bind_forward(
+    batch: int,
+    g: Geometry,
+    logsumexp_strides: Sizes,
+    variant: Variant,
+    few: bool,
+    isa: isas.Isa,
+    threads: int,
+) -> Launch:
+    arguments = (*logsumexp_strides, *g)
+    if few:
+        task_heads, schedule = few_queries.cut(batch, g, threads, isa)
+        return few_queries.attend.bind(schedule, arguments, isa, variant, task_heads, g.queries)
+    partition, schedule = many_queries.cut(batch, g, threads, isa)
+    return many_queries.attend_by_blocks.bind(schedule, (*arguments, *partition), isa, variant)
 
 
 def forward(

@@ -118,7 +118,7 @@ def _plan(
     check_storages(input, weight)  # PyTorch may copy them as it chooses
     choice = stock.choice(input, weight, shape, *settings)
     tuned = [
-        choice.on_onednn and is_tuned(work, input.dtype) for work in _kinds_of_work(weight.shape, settings)
+        choice.on_onednn and is_tuned(work, input.dtype) for work in kinds_of_work(weight.shape, settings)
     ]
     target = Target(input.dtype, isa.current(), torch.get_num_threads())
     results = make(*layouts, *others, tuned, dense(shape, choice.output), choice, settings, target)
@@ -127,7 +127,7 @@ def _plan(
     )
 
 
-def _kinds_of_work(weight: Sequence[int], settings: Settings) -> tuple[Work, Work, Work]:
+def kinds_of_work(weight: Sequence[int], settings: Settings) -> tuple[Work, Work, Work]:
     """The kind of work in the output, in the input's gradient and in the weight's."""
     is_grouped = settings.groups > 1
     if is_grouped and weight[1] == 1:

@@ -133,14 +133,22 @@ def plan_product(
     return Plan(launch, transposed, shape, contiguous_strides(shape), extents)
 
 
-def bind(chosen: Route, g: Geometry, variant: Variant, target: isa.Isa, threads: int) -> Launch:
-    """A route's kernel, compiled and scheduled for this geometry."""
-    partition, schedule = cut(g, chosen, threads, target)
+def bind(
+    chosen: Route,
+    g: Geometry,
+    variant: Variant,
+    target: isa.Isa,
+    threads: int,
+    built_for: Geometry | None = None,
+) -> Launch:
+    """A route's kernel, scheduled for `g`. It may be compiled for more rows, and other columns, than that has."""
+    rows, columns = (built_for or g).rows, (built_for or g).columns
+    partition, schedule = cut(g._replace(rows=rows), chosen, threads, target)
     arguments = (*g, *partition)
     if chosen is Route.BLOCKED:
         return blocked.bind(schedule, arguments, target, variant)
     if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike
         variant = variant._replace(a_order=Order.STRIDED)
     if chosen is Route.DOTS:
-        return dots.bind(schedule, arguments, target, variant, g.rows, dot_tile(g.rows, g.columns, target))
-    return scaled_rows.bind(schedule, arguments, target, variant, g.rows)
+        return dots.bind(schedule, arguments, target, variant, rows, dot_tile(rows, columns, target))
+    return scaled_rows.bind(schedule, arguments, target, variant, rows)

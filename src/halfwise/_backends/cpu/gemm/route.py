@@ -32,7 +32,7 @@ def _order(depth: int, depth_stride: int, lines: int, line_stride: int) -> Order
     return Order.ALONG_DEPTH if depth == 1 else Order.STRIDED
 
 
-def _should_transpose(g: Geometry) -> bool:
+def should_transpose(g: Geometry) -> bool:
     """Whether to compute outᵀ = Bᵀ Aᵀ: to make the few lines rows, or else to write along memory."""
     if min(g.rows, g.columns) > MAX_ROWS:
         return g.out_row == 1 and g.out_column != 1
@@ -45,21 +45,28 @@ def _should_transpose(g: Geometry) -> bool:
 
 def choose(g: Geometry, dtype: torch.dtype, onednn: bool, activated: bool = False) -> tuple[Route, bool]:
     """The route, and whether it computes the transposed product. `onednn` is PyTorch's flag."""
-    transposed = _should_transpose(g)
+    transposed = should_transpose(g)
     g = g.transposed() if transposed else g
-    route = _own_route(g)
-    # Half instructions win unless the time is that of reading B: a few rows, on a matrix of some size.
-    few_rows = 4 if is_tuned(Work.SKINNY_PRODUCT, dtype) else MAX_ROWS
-    reading_bound = route is not Route.BLOCKED and g.rows <= few_rows and min(g.depth, g.columns) >= 128
-    # Nor do they repay oneDNN's cost of a call on a small product.
-    small = g.batches * g.rows * g.columns * g.depth <= 1 << 16
-    work = Work.ACTIVATED_PRODUCT if activated else Work.PRODUCT
-    if onednn and is_tuned(work, dtype) and not (reading_bound or small):
+    if onednn and suits_onednn(g, dtype, activated):
         return Route.PYTORCH, False
     # PyTorch's plain kernels would round before an activation.
     if not activated and _suits_plain_loops(g):
         return Route.PYTORCH, False
-    return route, transposed
+    return own_route(g), transposed
+
+
+def suits_onednn(g: Geometry, dtype: torch.dtype, activated: bool) -> bool:
+    """Whether this CPU's half instructions win. Any few lines are the product's rows."""
+    # They do unless the time is that of reading B: a few rows, on a matrix of some size.
+    few_rows = 4 if is_tuned(Work.SKINNY_PRODUCT, dtype) else MAX_ROWS
+    reading_bound = (
+        own_route(g) is not Route.BLOCKED and g.rows <= few_rows and min(g.depth, g.columns) >= 128
+    )
+    # Nor do they repay oneDNN's cost of a call on a small product.
+    small = g.batches * g.rows * g.columns * g.depth <= 1 << 16
+    return is_tuned(Work.ACTIVATED_PRODUCT if activated else Work.PRODUCT, dtype) and not (
+        reading_bound or small
+    )
 
 
 def _suits_plain_loops(g: Geometry) -> bool:
@@ -71,7 +78,7 @@ def _suits_plain_loops(g: Geometry) -> bool:
     return along_depth and g.batches == 1 and g.rows * g.columns <= 16 and g.depth >= 1 << 14
 
 
-def _own_route(g: Geometry) -> Route:
+def own_route(g: Geometry) -> Route:
     if g.rows <= MAX_ROWS:
         order = b_order(g)
         if order is Order.ALONG_DEPTH and g.depth >= 32:

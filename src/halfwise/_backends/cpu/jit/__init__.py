@@ -6,13 +6,26 @@ is generated, which is how one definition unrolls to any register tile and vecto
 """
 
 # ruff: noqa: F401
-from .control import Record, Variable, clear, either, loop, repeat_while, subroutine, switch, vectors, when
+from .control import (
+    Record,
+    Variable,
+    call_address,
+    clear,
+    either,
+    loop,
+    repeat_while,
+    subroutine,
+    switch,
+    vectors,
+    when,
+)
 from .kernel import Kernel, Launch, Schedule, Scratch, kernel
 from .memory import CACHE_LINE, Matrix, Pointer, fence, keep_loads_apart, stack_array
 from .storage import STORAGE_TYPES
 from .values import (
     F32,
     F64,
+    I1,
     I8,
     I16,
     I32,
@@ -25,6 +38,7 @@ from .values import (
     first_lanes,
     fma,
     intrinsic,
+    lane_numbers,
     maximum,
     minimum,
     select,

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec
 from llvmlite import ir
 
 from .memory import Pointer, stack_array
-from .values import I64, Number, Value, as_value, builder, constant, defining
+from .values import I32, I64, Number, Value, as_value, builder, constant, defining
 
 Parameters = ParamSpec("Parameters")
 
@@ -95,6 +95,12 @@ def switch(value: Value, cases: Iterable[int]) -> Iterator[int]:
         yield case
         builder().branch(after)
     builder().position_at_end(after)
+
+
+def call_address(address: Value, *arguments: ir.Value) -> Value:
+    """Call the C function there, which returns a 32-bit status."""
+    signature = ir.FunctionType(I32, [argument.type for argument in arguments])
+    return Value(builder().call(builder().inttoptr(address.llvm, signature.as_pointer()), arguments))
 
 
 class Record:

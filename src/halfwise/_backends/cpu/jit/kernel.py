@@ -15,13 +15,15 @@ from llvmlite import ir
 from ...._process import fork_safe_lock, require_memory, uninterrupted
 from ..isa import Isa
 from . import cache, compiler, threads
-from .control import Record, Variable, either, loop, repeat_while
+from .control import Record, Variable, call_address, either, loop, repeat_while
 from .memory import CACHE_LINE, Pointer, stack_array
 from .values import F32, F64, I8, I32, I64, POINTER, Value, builder, constant, defining
 
 _ENTRY = "launch"
 # A launch's block of 8-byte words holds these, then each buffer's offset, then the kernel's arguments.
 _HEADER = ("parallel_for", "tasks", "workers", "scratch_bytes", "scratch")
+SCRATCH_WORD = _HEADER.index("scratch")
+POOL_FAILED = "halfwise: PyTorch's thread pool could not run a kernel"
 
 # One kernel compiles at a time, and a fork waits for it: the child would inherit LLVM's locks held.
 _compiling = fork_safe_lock()
@@ -71,7 +73,21 @@ class Launch:
         if size < needed:
             _owner, scratch, size = threads.new_scratch(needed)
         if entry(pack(head, scratch, middle, *arguments, tail)):
-            raise RuntimeError("halfwise: PyTorch's thread pool could not run a kernel")
+            raise RuntimeError(POOL_FAILED)
+
+    def block(self, *arguments: float) -> "Block":
+        """What `run` would call and pass, for machine code that makes the call itself."""
+        entry, pack, head, middle, tail, needed = self._packed
+        words = array("q", pack(head, 0, middle, *arguments, tail))
+        start = ctypes.cast(entry, ctypes.c_void_p).value or 0
+        return Block(start, words, len(_HEADER) + len(self.schedule.scratch), needed)
+
+
+class Block(NamedTuple):
+    entry: int
+    words: "array[int]"  # the one at SCRATCH_WORD is still to be filled in
+    first_argument: int  # its place among the words
+    scratch_bytes: int
 
 
 def _offsets(floats: Any) -> list[int]:
@@ -80,9 +96,9 @@ def _offsets(floats: Any) -> list[int]:
 
 
 class Kernel:
-    """A kernel's source, and the variants of it that have been compiled."""
+    """A kernel's source, and the variants of it that have been compiled. `fields` gives a variant's arguments."""
 
-    def __init__(self, emit: Callable[..., None], fields: dict[str, ir.Type]) -> None:
+    def __init__(self, emit: Callable[..., None], fields: Callable[..., dict[str, ir.Type]]) -> None:
         self._emit, self._fields = emit, fields
         self._compiled: dict[tuple[Hashable, ...], Code] = {}
 
@@ -106,7 +122,7 @@ class Kernel:
         require_memory(compiler.BYTES_TO_LINK, "a kernel's first use")
         # ctypes releases the GIL for the call.
         entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(compiler.link(code, _ENTRY, isa))
-        return Code(entry, "".join("d" if kind is F64 else "q" for kind in self._fields.values()))
+        return Code(entry, "".join("d" if kind is F64 else "q" for kind in self._fields(*variant).values()))
 
     def module(self, isa: Isa, buffers: Sequence[str], variant: Sequence[Hashable]) -> ir.Module:
         module = ir.Module(self._emit.__name__)
@@ -127,7 +143,7 @@ class Kernel:
         begin, end, shared = Value(worker.args[0]), Value(worker.args[1]), Pointer(worker.args[2], I64)
         block = Pointer(shared[0], I64)
         header, offsets = _header(block), block + len(_HEADER)
-        arguments = Record(offsets + len(buffers), self._fields)
+        arguments = Record(offsets + len(buffers), self._fields(*variant))
         own = Pointer(header.scratch, I8) + begin * header.scratch_bytes
         scratch = Scratch(**{name: (own + offsets[i]).to(F32) for i, name in enumerate(buffers)})
         # Each worker starts on a task of its own and then takes what is left, so a slow core holds none up.
@@ -156,9 +172,7 @@ def _emit_entry(block: ir.Value, worker: ir.Function) -> None:
     for threaded in either((header.workers > 1) & (header.parallel_for != 0)):
         if threaded:
             passed = [I64(0), header.workers.llvm, I64(1), worker, shared.llvm]
-            signature = ir.FunctionType(I32, [value.type for value in passed])
-            parallel_for = builder().inttoptr(header.parallel_for.llvm, signature.as_pointer())
-            status.value = Value(builder().call(parallel_for, passed))
+            status.value = call_address(header.parallel_for, *passed)
         else:
             builder().call(worker, [I64(0), header.workers.llvm, shared.llvm])
     builder().ret(status.value.llvm)
@@ -172,4 +186,4 @@ def kernel(*arguments: Any) -> Callable[[Callable[..., None]], Kernel]:
     """
     kinds = {name: kind for group in arguments for name, kind in group.__annotations__.items()}
     fields = {name: F64 if "float" in str(kind) else I64 for name, kind in kinds.items()}
-    return lambda emit: Kernel(emit, fields)
+    return lambda emit: Kernel(emit, lambda *variant: fields)

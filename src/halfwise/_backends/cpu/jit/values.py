@@ -119,6 +119,9 @@ class Value:
     def __or__(self, other: Number) -> Value:
         return self._apply("or_", None, other)
 
+    def __xor__(self, other: Number) -> Value:
+        return self._apply("xor", None, other)
+
     def __lt__(self, other: Number) -> Value:
         return self._compare("<", other)
 
@@ -162,6 +165,9 @@ class Value:
         else:
             name = "sitofp" if not self.is_float else "fpext" if grows else "fptrunc"
         return Value(getattr(builder(), name)(self.llvm, type_of(element, self.lanes)))
+
+    def sign_extended(self) -> Value:
+        return Value(builder().sext(self.llvm, type_of(I64, self.lanes)))
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """The lanes combined as a balanced tree."""

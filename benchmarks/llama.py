@@ -1,0 +1,55 @@
+"""llama.cpp as a peer: a Llama model's weights in its file format, and `llama-bench` on them."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+PROGRAM = Path(sys.executable).with_name("llama-bench")
+
+
+class Llama:
+    def __init__(self, model):
+        if not PROGRAM.exists():
+            sys.exit("benchmarks: llama.cpp is not built. Run `make llama`.")
+        self._folder = tempfile.TemporaryDirectory()
+        self._file = Path(self._folder.name, "model.gguf")
+        _write(model, self._file)
+
+    def seconds(self, prompt=0, tokens=0, depth=0):
+        """To read a prompt, or to write tokens after `depth` others, which are not timed. It warms up first."""
+        counts = ["-t", torch.get_num_threads(), "-p", prompt, "-n", tokens, "-d", depth, "-r", 1]
+        command = [PROGRAM, "-m", self._file, *map(str, counts), "-o", "json"]
+        (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        return result["avg_ns"] / 1e9
+
+
+def _write(model, path):
+    """For timing only: it has no tokenizer, and its heads' rows are not in llama.cpp's order."""
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    kinds = {torch.bfloat16: gguf.GGMLQuantizationType.BF16, torch.float16: gguf.GGMLQuantizationType.F16}
+    for name, parameter in model.named_parameters():
+        name, weight = names.get_name(name, try_suffixes=[".weight"]), parameter.detach()
+        if weight.dim() == 1:  # llama.cpp takes a norm's weights in float32
+            writer.add_tensor(name, weight.float().numpy())
+        else:
+            writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=kinds[weight.dtype])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

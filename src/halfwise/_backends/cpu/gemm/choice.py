@@ -1,0 +1,42 @@
+"""Choosing a product's kernels before its sizes are known, as a compiled graph has to."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ..isa import Isa
+from ..jit import Launch
+from . import launch, route
+from .arguments import Geometry, Variant
+from .skinny import MAX_ROWS
+
+# Where the rows vary, a few of them take the kernel for the next of these.
+_HEIGHTS = (2, 4, MAX_ROWS)
+
+
+class Choice(NamedTuple):
+    typical: Geometry  # with a large number for each size that varies
+    rows_vary: bool
+    variant: Variant
+
+    def bind(self, g: Geometry, target: Isa, threads: int) -> Launch:
+        if self.rows_vary:
+            _compile_for_any_rows(self, target)
+        return self._bind(g, target, threads)
+
+    def _bind(self, g: Geometry, target: Isa, threads: int) -> Launch:
+        rows = next((height for height in _HEIGHTS if self.rows_vary and height >= g.rows), g.rows)
+        built_for = self.typical._replace(rows=rows)
+        return launch.bind(route.own_route(built_for), g, self.variant, target, threads, built_for)
+
+
+@functools.cache
+def _compile_for_any_rows(choice: Choice, target: Isa) -> None:
+    for rows in (*_HEIGHTS, choice.typical.rows):
+        choice._bind(choice.typical._replace(rows=rows), target, 1)
+
+
+def choose_once(typical: Geometry, rows_vary: bool, dtype: torch.dtype, activation: str) -> Choice:
+    orders = route.a_order(typical), route.b_order(typical)
+    return Choice(typical, rows_vary, Variant(dtype, dtype, dtype, *orders, activation))

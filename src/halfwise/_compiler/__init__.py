@@ -1,0 +1,75 @@
+"""The `torch.compile` back end. Dynamo and AOTAutograd give it ATen graphs, which it turns into native runs."""
+
+import collections
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._accelerate import hooks, switch
+from .._internals.compiler import aot_autograd, boxed, name_of
+from . import rewrites
+from .decompositions import decompositions
+from .lowering import Lowering
+from .program import Program, Sources
+from .rules import RULES
+from .sizes import layout_of, size_of
+from .usage import objection, traced
+
+_log = logging.getLogger("halfwise.compile")
+
+
+def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """What `torch.compile(backend="halfwise")` calls for each graph that Dynamo captures."""
+    if settings:
+        raise ValueError(f"halfwise: the compile back end has no modes or options, but got {settings}")
+    switch.install_hooks()
+    compile_ = aot_autograd(
+        fw_compiler=_compile,
+        partition_fn=rewrites.partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )
+    with hooks.serving():
+        return compile_(graph, example_inputs)
+
+
+def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
+    rewrites.share_repeated_heads(module.graph)
+    module.recompile()
+    sources = _sources(module.graph)
+    lowering = Lowering(module.graph, list(sources), RULES)
+    runs, left = (
+        lowering.driver.runs,
+        collections.Counter((name_of(node), why) for node, why in lowering.left),
+    )
+    steps = sum(len(run.steps) for run in runs)
+    _log.info(
+        "a graph has %d steps in %d native runs, and %d calls left to PyTorch", steps, len(runs), left.total()
+    )
+    for (name, reason), count in left.most_common():
+        _log.info(
+            "left to PyTorch: %d × %s, as %s", count, name, reason, extra={"left": (name, reason, count)}
+        )
+    return boxed(Program(module, lowering, sources))
+
+
+def _sources(graph: fx.Graph) -> Sources:
+    """Each symbol is an input, or else a size or a stride of one."""
+    numbers: Sources = {}
+    of_tensors: Sources = {}
+    for place, value in enumerate(map(traced, graph.find_nodes(op="placeholder"))):
+        if isinstance(value, torch.SymInt):
+            numbers[size_of(value)] = place, int
+        elif isinstance(value, torch.Tensor) and not objection(value):
+            for method, sizes in zip(("size", "stride"), layout_of(value)[1:], strict=True):
+                of_tensors |= {
+                    size: (place, operator.methodcaller(method, d)) for d, size in enumerate(sizes)
+                }
+            of_tensors[size_of(value.storage_offset())] = place, torch.Tensor.storage_offset
+    return {
+        size: source for size, source in (of_tensors | numbers).items() if getattr(size, "is_Symbol", False)
+    }

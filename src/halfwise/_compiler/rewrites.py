@@ -1,0 +1,71 @@
+"""Changes to a traced graph before it is lowered."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .._formats import HALF_DTYPES
+from .._internals.aten import ATTENTION
+from .._internals.compiler import min_cut_rematerialization_partition, name_of
+from .sizes import layout_of
+from .usage import is_tensor, traced
+
+
+def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
+    """Cut a training graph in two. Backward computes again what is cheaper than saving."""
+    for node in list(joint.graph.nodes):
+        if name_of(node) == "_to_copy" and (wide := _before_rounding(node.args[0])):
+            if layout_of(traced(wide)) == layout_of(traced(node)) and all(
+                u.op != "output" for u in node.users
+            ):
+                node.replace_all_uses_with(wide)
+        elif name_of(node) == "eq.Tensor":
+            # As in a maximum's derivative. Computed again, in another kernel, a value could round otherwise.
+            for operand in filter(is_tensor, node.all_input_nodes):
+                if traced(operand).dtype in HALF_DTYPES:
+                    operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    return min_cut_rematerialization_partition(joint, *arguments, **options)
+
+
+def _before_rounding(node: Any) -> fx.Node | None:
+    """If this is a norm's statistic, its float32 value."""
+    while name_of(node) in ("detach", "alias"):
+        node = node.args[0]
+    is_statistic = (
+        name_of(node) == "prims.convert_element_type" and traced(node.args[0]).dtype is torch.float32
+    )
+    return node.args[0] if is_statistic else None
+
+
+def share_repeated_heads(graph: fx.Graph) -> None:
+    """Where keys and values are copied once for each query head of a group, attend to the originals."""
+    for node in graph.find_nodes(op="call_function", target=ATTENTION):
+        query, *repeated = node.args[:3]
+        key, value = map(_before_repeating, repeated)
+        if key and value and layout_of(traced(key)).shape[1] == layout_of(traced(value)).shape[1]:
+            node.args = (query, key, value, *node.args[3:])
+            for unused in repeated:
+                while unused not in (key, value) and not unused.users and unused.args:
+                    unused, erased = unused.args[0], unused
+                    graph.erase_node(erased)
+
+
+def _before_repeating(node: Any) -> fx.Node | None:
+    """The [batch, head, key, width] tensor of which `node` repeats each head."""
+    shapes = []
+    for names in (("view", "_unsafe_view"), ("clone",), ("expand",), ("unsqueeze",)):
+        if name_of(node) not in names:
+            return None
+        shapes.append(layout_of(traced(node)).shape)
+        node = node.args[0]
+    shape, (merged, _, repeated, unit) = layout_of(traced(node)).shape, shapes
+    if len(shape) != 4 or len(repeated) != 5 or unit != (*shape[:2], 1, *shape[2:]):
+        return None
+    is_repeated = (*repeated[:2], *repeated[3:]) == shape and merged == (
+        shape[0],
+        shape[1] * repeated[2],
+        *shape[2:],
+    )
+    return node if is_repeated else None

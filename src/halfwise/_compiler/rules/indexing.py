@@ -1,0 +1,228 @@
+"""Operators that move elements: lookups, scatters, concatenation, and writing to an input."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..._internals.compiler import Max, Min
+from .. import steps
+from ..formulas import Formula, Pieces, Product, Unsupported, apply, by_pieces, number
+from ..lowering import Lowering, Rule
+from ..sizes import symbols_in
+from ..usage import traced
+from .elementwise import converted, filled
+from .operands import broadcast, operands
+
+Indices = Sequence[fx.Node | None]
+
+
+def _offsets(table: Formula, indices: Mapping[int, Formula], may_be_negative: bool) -> Formula:
+    """The indices' share of each element's offset in a stored table."""
+    terms = [
+        apply("checked", index.cast(torch.int64), table.shape[dim], detail=may_be_negative)
+        * table.access.strides[dim]
+        for dim, index in indices.items()
+    ]
+    return sum(terms[1:], terms[0])
+
+
+def _index_formulas(low: Lowering, indices: Indices) -> dict[int, Formula]:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if not given or any(traced(index).dtype not in (torch.int64, torch.int32) for index in given.values()):
+        raise Unsupported("it indexes with a mask")
+    # An index may serve a whole row, and would be computed again for each of that row's tasks.
+    return {
+        dim: x if (x := low.formula(index)).is_cheap else low.settle(index) for dim, index in given.items()
+    }
+
+
+def _indexed(
+    low: Lowering, table: Formula, indices: Mapping[int, Formula]
+) -> tuple[Formula, dict[int, Formula]]:
+    """As NumPy indexes: the table without its indexed dimensions, and the indices, in the result's shape."""
+    rank = max(len(index.shape) for index in indices.values())
+    padded = [(1,) * (rank - len(index.shape)) + index.shape for index in indices.values()]
+    common = tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True))
+    at = min(indices) if max(indices) - min(indices) + 1 == len(indices) else 0
+    kept = [dim for dim in range(len(table.shape)) if dim not in indices]
+    sizes = [table.shape[dim] for dim in kept]
+    shape = (*sizes[:at], *common, *sizes[at:])
+    places = [*[None] * at, *range(rank), *[None] * (len(kept) - at)]
+    spread = {dim: broadcast(low, index, common).picked(shape, places) for dim, index in indices.items()}
+    return table.picked(shape, [*kept[:at], *[None] * rank, *kept[at:]]), spread
+
+
+def _looked_up(rows: Formula, offsets: Formula) -> Formula:
+    return offsets.then("load", rows.access, rows.dtype)
+
+
+def _index(low: Lowering, node: fx.Node, source: fx.Node, indices: Indices, negative: bool = True) -> Formula:
+    formulas, table = _index_formulas(low, indices), low.stored(source)
+    if len(indices) > len(table.shape):
+        raise Unsupported("it indexes a tensor without dimensions")
+    rows, spread = _indexed(low, table, formulas)
+    result = _looked_up(rows, _offsets(table, spread, negative))
+    if (reshaped := result.reshaped(low.layout(node).shape)) is None:
+        raise Unsupported("its shapes do not match")
+    return reshaped
+
+
+def _along(source: fx.Node, dim: int, index: fx.Node) -> Indices:
+    return [*[None] * (dim % max(traced(source).dim(), 1)), index]
+
+
+def _gather(
+    low: Lowering, node: fx.Node, source: fx.Node, dim: int, index: fx.Node, **options: Any
+) -> Formula:
+    table, shape = low.stored(source), low.layout(node).shape
+    if not shape or len(shape) != len(table.shape):
+        raise Unsupported("it indexes a tensor without dimensions")
+    dim %= len(shape)
+    for other, (size, held) in enumerate(zip(shape, table.shape, strict=True)):
+        low.positive.add(1 if other == dim else held - size + 1)
+    rows = table.picked(shape, [None if each == dim else each for each in range(len(shape))])
+    return _looked_up(rows, _offsets(table, {dim: _index_formulas(low, [index])[0]}, False))
+
+
+def _index_put(
+    low: Lowering,
+    node: fx.Node,
+    base: fx.Node,
+    indices: Indices,
+    source: fx.Node,
+    accumulate: bool = False,
+    negative: bool = True,
+) -> None:
+    if accumulate:
+        raise Unsupported("it adds at repeated indices")
+    layout = low.layout(node)
+    if len(indices) > len(layout.shape):
+        raise Unsupported("it indexes a tensor without dimensions")
+    formulas = _index_formulas(low, indices)
+    value = low.settle(source) if (value := low.formula(source)).reduces else value
+    shape = _indexed(low, number(0, layout.shape), formulas)[0].shape
+    if not negative and len(shape) < len(value.shape):  # index_copy takes an index without dimensions
+        raise Unsupported("its index has no dimensions")
+    broadcast(low, value, shape)
+    table = low.to_update(base)
+    low.prepare_to_write(table)
+    apart = {dim: low.apart(index, table, elementwise=False) for dim, index in formulas.items()}
+    rows, spread = _indexed(low, table, apart)
+    value = broadcast(low, converted(low.apart(value, table, elementwise=False), table.dtype), shape)
+    low.driver.add(steps.store(value, rows, _offsets(table, spread, negative)))
+
+
+def _write(low: Lowering, source: fx.Node, target: Formula) -> None:
+    value = low.value(source)
+    if (
+        isinstance(value, Formula)
+        and value.is_stored
+        and (value.access, value.shape) == (target.access, target.shape)
+    ):
+        return  # it was computed there
+    low.prepare_to_write(target)
+    (value,) = operands(low, [source], target.shape, target.access.strides)
+    low.store(low.apart(by_pieces(lambda x: converted(x, target.dtype), value), target), target)
+
+
+def _bound(index: Any, size: Any) -> Any:
+    """A slice's start or end, as Python wraps and clamps it."""
+    if isinstance(index, int) and isinstance(size, int):
+        return slice(index, None).indices(size)[0]
+    if isinstance(index, int) and (index == 0 or index >= sys.maxsize):
+        return index and size
+    return Min(size, Max(0, index + size if isinstance(index, int) and index < 0 else index))
+
+
+def _slice_scatter(
+    low: Lowering,
+    node: fx.Node,
+    base: fx.Node,
+    source: fx.Node,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: Any = 1,
+) -> None:
+    shape, given = low.layout(node).shape, [low.number(each) for each in (start or 0, end, step)]
+    dim %= len(shape)
+    first, last = _bound(given[0], shape[dim]), shape[dim] if end is None else _bound(given[1], shape[dim])
+    length = last - first if step == 1 else (last - first + given[2] - 1) // given[2]
+    low.positive.update(each + 1 for each in given[:2] if symbols_in(each))
+    written = low.layout(source).shape[dim : dim + 1]
+    low.assume_equal((length,), written)
+    _scatter(low, base, source, lambda whole: whole.sliced(dim, first, written[0], given[2]))
+
+
+def _select_scatter(
+    low: Lowering, node: fx.Node, base: fx.Node, source: fx.Node, dim: int, index: Any
+) -> None:
+    shape, index = low.layout(node).shape, low.number(index)
+    dim %= len(shape)
+    index = index + shape[dim] if isinstance(index, int) and index < 0 else index
+    low.positive.update((index + 1, shape[dim] - index))
+    _scatter(low, base, source, lambda whole: whole.selected(dim, index))
+
+
+def _scatter(low: Lowering, base: fx.Node, source: fx.Node, part: Callable[[Formula], Formula]) -> None:
+    low.assume_equal(low.layout(source).shape, part(number(0, low.layout(base).shape)).shape)
+    _write(low, source, part(low.to_update(base)))
+
+
+def _copy_to_input(low: Lowering, node: fx.Node, target: fx.Node, source: fx.Node, *others: Any) -> None:
+    broadcast(low, number(0, low.layout(source).shape), low.layout(target).shape)
+    _write(low, source, low.overwrites(target))
+
+
+def _cat(low: Lowering, node: fx.Node, sources: Sequence[fx.Node], dim: int = 0) -> Formula | Pieces:
+    dtype, shape, _ = low.layout(node)
+    dim %= len(shape)
+    parts = []
+    for source in sources:
+        if 0 not in (own := low.layout(source).shape):
+            low.assume_equal(own[:dim] + own[dim + 1 :], shape[:dim] + shape[dim + 1 :])
+            value = low.value(source)
+            value = low.settle(source) if isinstance(value, Product) else value
+            parts.append(by_pieces(lambda x: converted(x, dtype), value))
+    return Pieces(shape, dtype, dim, tuple(parts)) if len(parts) > 1 else parts[0]
+
+
+def _pad(
+    low: Lowering, node: fx.Node, source: fx.Node, widths: Sequence[Any], value: Any = 0
+) -> Formula | Pieces:
+    if any(isinstance(each, fx.Node) or each < 0 for each in widths):
+        raise Unsupported("it pads by a negative or varying width")
+    result: Formula | Pieces = low.formula(source)
+    filler = filled(low, node, value)
+    for place in range(len(widths) // 2):
+        dim, shape = len(result.shape) - 1 - place, result.shape
+        sides = widths[2 * place : 2 * place + 2]
+        before, after, whole = (
+            (*shape[:dim], size, *shape[dim + 1 :]) for size in (*sides, sum(sides) + shape[dim])
+        )
+        parts = (replace(filler, shape=before), result, replace(filler, shape=after))
+        result = Pieces(whole, result.dtype, dim, tuple(part for part in parts if 0 not in part.shape))
+    return result
+
+
+RULES = {
+    "index.Tensor": Rule(_index),
+    "embedding": Rule(lambda low, node, table, index, *others: _index(low, node, table, [index], False)),
+    "index_select": Rule(lambda low, node, x, dim, index: _index(low, node, x, _along(x, dim, index), False)),
+    "gather": Rule(_gather),
+    "index_put": Rule(_index_put),
+    "index_copy": Rule(
+        lambda low, node, x, dim, index, source: _index_put(
+            low, node, x, _along(x, dim, index), source, negative=False
+        )
+    ),
+    "slice_scatter": Rule(_slice_scatter),
+    "select_scatter": Rule(_select_scatter),
+    "copy_": Rule(_copy_to_input),
+    "cat": Rule(_cat),
+    "constant_pad_nd": Rule(_pad),
+}

@@ -1,0 +1,44 @@
+"""What the compile back end takes from Dynamo and AOTAutograd. Importing this imports them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import decomposition_table
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy.printers import PythonPrinter
+
+from .operators import OpOverload
+
+__all__ = ["Max", "Min", "aot_autograd", "decomposition_table", "min_cut_rematerialization_partition"]
+
+# Takes a tensor, a shape and strides. It raises AssertionError unless every element lies where they say.
+assert_layout: Callable[..., object] = torch._C._dynamo.guards.assert_size_stride  # type: ignore[attr-defined]
+without_torch_function: Any = torch._C.DisableTorchFunction
+# What a symbolic size's Python source may name.
+SIZE_NAMES = {"math": math, "torch": torch}
+
+
+def size_source(size: Any) -> str:
+    return PythonPrinter().doprint(size)
+
+
+def name_of(node: fx.Node) -> str:
+    """Such as `add.Tensor` or `mm` for an ATen operator, and `prims.iota` or `getitem` for others."""
+    if isinstance(node.target, OpOverload):
+        return str(node.target).removeprefix("aten.").removesuffix(".default")
+    return getattr(node.target, "__name__", str(node.target)) if node.op == "call_function" else node.op
+
+
+def may_write(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def boxed(function: Any) -> Any:
+    """Tell AOTAutograd that a function takes one list, which it empties so that dead inputs are freed."""
+    function._boxed_call = True
+    return function
