@@ -60,7 +60,7 @@ SAMPLES = _overloads_by_sample()
 
 
 @functools.cache
-def _databases():
+def databases():
     """Imported late, since it takes seconds. It freezes PyTorch's flags and loads a Hypothesis profile."""
     flags = torch.backends.flags_frozen.__globals__
     unfrozen = flags["__allow_nonbracketed_mutation_flag"]
@@ -73,12 +73,12 @@ def _databases():
 
 
 def modules():
-    return _databases()[1]
+    return databases()[1]
 
 
 def variants(name):
     for full_name in (name, f"nn.functional.{name}"):
-        if found := [info for info in _databases()[0] if info.name == full_name]:
+        if found := [info for info in databases()[0] if info.name == full_name]:
             return found
     raise AssertionError(f"op_db has no {name}: add its name there to _NAMES_IN_OP_DB")
 

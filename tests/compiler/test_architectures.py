@@ -90,7 +90,7 @@ def both_passes(model, inputs):
 @pytest.mark.parametrize("name", MODELS)
 def test_both_passes_are_as_close_to_float64_as_in_eager(name, graphs):
     dtype = (torch.bfloat16, torch.float16)[list(MODELS).index(name) % 2]
-    (model, wide), batches = build(name, dtype), [MODELS[name][2](dtype) for _ in range(6)]
+    (model, wide), batches = build(name, dtype), [MODELS[name][2](dtype) for _ in range(32)]
     exact = [both_passes(wide, doubled(inputs)) for inputs in batches]
     eager = [both_passes(model, inputs) for inputs in batches]
     model.compile(backend="halfwise")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.accelerate.samples import databases
 from tests.compiler.harness import compiled, doubled, guard_buffers
 from tests.scale.full import IS_FULL_SCALE
 
@@ -35,9 +36,7 @@ SAMPLES = 12 if IS_FULL_SCALE else 3
 
 @functools.cache
 def entries():
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    return {op.full_name: op for op in op_db}
+    return {op.full_name: op for op in databases()[0]}
 
 
 def outcomes(function, samples):

@@ -15,7 +15,7 @@ from .usage import objection
 # A norm's results are the output, the mean and the reciprocal deviation, and then any running statistics.
 _NORMS = """
     native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training
+    _native_batch_norm_legit_no_training _native_batch_norm_legit
 """.split()
 _OTHERS = """
     native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
@@ -57,7 +57,8 @@ def _where_it_fuses(decompose: Callable[..., Any]) -> Callable[..., Any]:
 
     def decomposed(*arguments: Any, **options: Any) -> Any:
         tensors = list(tensors_in((arguments, options)))
-        if any(objection(x) or any(type(size) is int and not size for size in x.shape) for x in tensors):
+        is_empty = any(type(size) is int and not size for size in tensors[0].shape)
+        if is_empty or any(map(objection, tensors)):
             return NotImplemented
         return decompose(*arguments, **options)
 

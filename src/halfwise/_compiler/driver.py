@@ -73,6 +73,11 @@ class Driver:
         args, kwargs = fx.map_arg((node.args, node.kwargs), fetch)
         return self.graph.create_node(node.op, node.target, args, kwargs, node.name)
 
+    def copy_before_run(self, node: fx.Node, fetch: Callable[[fx.Node], Any]) -> fx.Node:
+        """A node that needs nothing from the open run, which may go on and read it."""
+        with self.graph.inserting_before(self._open.node if self._open else None):
+            return self.copy(node, fetch)
+
     def finish(self, attributes: fx.GraphModule) -> Callable[..., Any]:
         for run in self.runs:
             run.node.args = (*run.node.args, [buffer.tensor for buffer in run.given()])

@@ -18,7 +18,7 @@ from . import products, steps, views
 from .driver import Driver
 from .formulas import Access, Buffer, Formula, Pieces, Product, Unsupported, Value, load, number
 from .sizes import Layout, Shape, Size, contiguous, layout_of, lie_alike, same, size_of, symbols_in, typical
-from .usage import Usage, is_item, is_tensor, tensors_of, traced
+from .usage import Usage, is_item, is_number, is_tensor, tensors_of, traced
 
 # A longer formula is stored, which bounds a kernel's compile time and the registers that it spills.
 _MOST_TERMS = 80
@@ -69,14 +69,12 @@ class Lowering:
                 self._homes[node] = load(buffer)
             else:
                 self._copies[node] = None
-        elif node.op != "call_function" or is_item(node):
-            self._receive(node, self.driver.copy(node, self._fetch))
+        elif node.op == "output":
+            self.driver.copy(node, self._fetch)
         elif self._is_size(node) and (name_of(node).startswith("sym_") or not any(map(is_tensor, sources))):
             self._sizes[node] = size_of(traced(node))
-        elif not any(any(True for _ in tensors_of(each)) for each in (node, *sources)):
-            self._receive(
-                node, self.driver.copy(node, self._fetch)
-            )  # arithmetic on numbers, or a check of it
+        elif node.op == "get_attr" or is_item(node) or all(map(is_number, (node, *sources))):
+            self._receive(node, self.driver.copy_before_run(node, self._fetch))
         else:
             try:
                 self._lower(node)

@@ -33,6 +33,10 @@ def is_tensor(node: Any) -> bool:
     return isinstance(traced(node), torch.Tensor)
 
 
+def is_number(node: fx.Node) -> bool:
+    return isinstance(traced(node), int | float | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
 def tensors_of(node: fx.Node) -> Iterator[torch.Tensor]:
     value = traced(node)
     return (x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor))
