@@ -7,9 +7,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halfwise._backends.strides import extent
 from halfwise._compiler import driver, program
-from tests.guarded import guarded
+from tests import guarded as pages
 
 compiled = functools.partial(torch.compile, backend="halfwise", fullgraph=True)
+
+
+def guarded(tensor, side):
+    """Beside an unreadable page, which is outside its storage: PyTorch's scatters copy a whole storage."""
+    return torch.from_dlpack(pages.guarded(tensor, side))
 
 
 def guard_buffers(monkeypatch, side):

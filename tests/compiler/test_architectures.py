@@ -43,7 +43,7 @@ def pictures(dtype):
 MODELS = {
     "llama": (tf.AutoModelForCausalLM, tf.LlamaConfig(**GROUPED), text),
     "qwen3": (tf.AutoModelForCausalLM, tf.Qwen3Config(**GROUPED), text),
-    "gemma2": (tf.AutoModelForCausalLM, tf.Gemma2Config(**GROUPED, sliding_window=4), text),
+    "gemma2": (tf.AutoModelForCausalLM, tf.Gemma2Config(**GROUPED, sliding_window=6), text),
     "gpt2": (tf.AutoModelForCausalLM, tf.GPT2Config(**TEXT), text),
     "gpt_neox": (tf.AutoModelForCausalLM, tf.GPTNeoXConfig(**TEXT), text),
     "bert": (tf.AutoModelForMaskedLM, tf.BertConfig(**TEXT), text),

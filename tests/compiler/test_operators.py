@@ -5,12 +5,14 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.accelerate.samples import databases
 from tests.compiler.harness import compiled, doubled, guard_buffers
 from tests.scale.full import IS_FULL_SCALE
 
+VIEWS = "view expand permute t transpose narrow select squeeze unsqueeze split unbind diagonal unfold as_strided".split()
 NAMES = (
     """
     add sub rsub mul div.no_rounding_mode square reciprocal rsqrt neg abs sqrt exp expm1 log log1p sin cos erf
@@ -60,15 +62,21 @@ def test_an_operator_is_as_close_to_float64_as_in_eager(name, monkeypatch, graph
     samples = [((each.input, *each.args), each.kwargs) for each in itertools.islice(drawn, 200)]
     samples = [each for each in samples if is_usable(name, *each)]
     samples = samples[:: -max(1, len(samples) // SAMPLES)][:SAMPLES]
-    operator = entry.op
+    operator = (
+        F.scaled_dot_product_attention if "attention" in name else entry.op
+    )  # which Dynamo cannot trace
 
     def function(samples):
+        if name in VIEWS:  # of a formula, and into another
+            return [
+                [-x for x in tree_leaves(operator(x * 2, *rest, **named))] for (x, *rest), named in samples
+            ]
         return [operator(*arguments, **options) for arguments, options in samples]
 
     guard_buffers(monkeypatch, ("start", "end")[number // 2 % 2])
     found = outcomes(compiled(function, fullgraph=False), fresh(samples))
     eager, exact = outcomes(function, fresh(samples)), outcomes(function, doubled(samples))
-    assert graphs.runs, "nothing was compiled"
+    assert any(graphs.runs), "nothing ran natively"
     for ours, theirs, wanted in zip(found, eager, exact, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         if not ours.is_floating_point():
@@ -85,6 +93,9 @@ def test_an_operator_is_as_close_to_float64_as_in_eager(name, monkeypatch, graph
 
 def is_usable(name, arguments, options):
     """Not one that is random, that rewrites its input, or that Dynamo cannot capture."""
-    if name == "__getitem__":
-        return not any(getattr(each, "dtype", None) is torch.bool for each in tree_leaves(arguments))
+    tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
+    if name in ("__getitem__", "index_put") and any(x.dtype is torch.bool for x in tensors):
+        return False
+    if any(type(x) is not torch.Tensor for x in tensors) or (name == "narrow" and tensors[1:]):
+        return False
     return not (options.get("dropout_p") or options.get("max_norm") or options.get("sparse"))

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from tests.compiler.harness import assert_exact, guard_buffers
+from tests.compiler.harness import assert_exact, guard_buffers, guarded
 from tests.compiler.random_graphs import draw_program
-from tests.guarded import guarded
 from tests.scale.full import IS_FULL_SCALE
 
 

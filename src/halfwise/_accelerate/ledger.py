@@ -7,6 +7,7 @@ one of PyTorch's kernels calls is part of that kernel, except for calls that hal
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ _thread = _Thread()
 _totals: dict[tuple[bool, str, torch.dtype], tuple[int, float]] = {}
 _lock = threading.RLock()
 is_started = False
+# The nodes that the compile back end has left to PyTorch, by operator and reason.
+nodes_left: Counter[tuple[str, str]] = Counter()
 
 
 def start() -> None:
@@ -78,6 +81,7 @@ def _start_afresh() -> None:
     global _lock
     _lock = threading.RLock()
     _totals.clear()
+    nodes_left.clear()
 
 
 def _half_dtype(values: Iterable[Any]) -> torch.dtype | None:

@@ -6,7 +6,7 @@ import functools
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .._accelerate import ledger
 from .._formats import name_of
@@ -35,15 +35,15 @@ def _start_once() -> None:
 
 
 def _print() -> None:
-    entries, is_main = ledger.close(), _main_pid == os.getpid()
-    if not (entries or is_main) or sys.__stderr__ is None:
+    entries, nodes, is_main = ledger.close(), ledger.nodes_left, _main_pid == os.getpid()
+    if not (entries or nodes or is_main) or sys.__stderr__ is None:
         return
     who = [f"rank {os.environ['RANK']}"] if "RANK" in os.environ else []
     if not is_main:
         who.append(f"process {os.getpid()}")
     with contextlib.suppress(OSError, ValueError):  # the stream is closed
         # One write, so that the reports of several ranks do not mix.
-        sys.__stderr__.write(render(", ".join(["halfwise report", *who]), entries))
+        sys.__stderr__.write(render(", ".join(["halfwise report", *who]), entries) + _render_nodes(nodes))
         sys.__stderr__.flush()
 
 
@@ -66,3 +66,11 @@ def render(title: str, entries: Sequence[ledger.Entry]) -> str:
         lines.append(line(heading, "", part))
         lines += [line(f"  {row.operator}", name_of(row.dtype), [row]) for row in part]
     return "\n".join(lines) + "\n"
+
+
+def _render_nodes(nodes: Mapping[tuple[str, str], int]) -> str:
+    if not nodes:
+        return ""
+    width = max(len(name) for name, _ in nodes)
+    rows = (f"  {name:<{width}} {count:>6,}  {reason}\n" for (name, reason), count in sorted(nodes.items()))
+    return "nodes of compiled graphs that were left to PyTorch, and why\n" + "".join(rows)

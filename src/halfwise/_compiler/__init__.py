@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .._accelerate import hooks, switch
+from .._accelerate import hooks, ledger, switch
 from .._internals.compiler import aot_autograd, boxed, name_of
 from . import rewrites
 from .decompositions import decompositions
@@ -29,6 +29,7 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
     switch.install_hooks()
     compile_ = aot_autograd(
         fw_compiler=_compile,
+        inference_compiler=_compile_inference,
         partition_fn=rewrites.partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
@@ -37,9 +38,14 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
         return compile_(graph, example_inputs)
 
 
-def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
+def _compile_inference(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
+    rewrites.return_views_of_inputs(module.graph)
     rewrites.share_repeated_heads(module.graph)
     module.recompile()
+    return _compile(module, example_inputs)
+
+
+def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
     sources = _sources(module.graph)
     lowering = Lowering(module.graph, list(sources), RULES)
     runs, left = (
@@ -54,6 +60,7 @@ def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
         _log.info(
             "left to PyTorch: %d × %s, as %s", count, name, reason, extra={"left": (name, reason, count)}
         )
+    ledger.nodes_left.update(left)
     return boxed(Program(module, lowering, sources))
 
 

@@ -18,7 +18,7 @@ _NORMS = """
     _native_batch_norm_legit_no_training _native_batch_norm_legit
 """.split()
 _OTHERS = """
-    native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
+    native_group_norm_backward native_batch_norm_backward
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data logsumexp
     threshold threshold_backward hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid
     hardsigmoid_backward leaky_relu leaky_relu_backward elu elu_backward softplus softplus_backward
@@ -33,6 +33,14 @@ def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *others: Any) -> 
     dtype = next((each.dtype for each in others if isinstance(each, Tensor)), x.dtype)
     rounded = (torch.ops.prims.convert_element_type(each, dtype) for each in (mean, rstd))
     return out.to(x.dtype), *rounded, *running
+
+
+def _layer_norm_backward(
+    grad: Tensor, x: Tensor, shape: Any, mean: Tensor, rstd: Tensor, *others: Any
+) -> Any:
+    """The other norms' decompositions widen their statistics themselves."""
+    decompose = decomposition_table[torch.ops.aten.native_layer_norm_backward.default]
+    return decompose(grad, x, shape, mean.float(), rstd.float(), *others)
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
@@ -68,6 +76,7 @@ def _where_it_fuses(decompose: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {
+        torch.ops.aten.native_layer_norm_backward.default: _layer_norm_backward,
         torch.ops.aten.var_mean.correction: _var_mean,
         torch.ops.aten.var.correction: _var,
     }

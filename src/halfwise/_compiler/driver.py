@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,7 +76,7 @@ class Driver:
 
     def copy_before_run(self, node: fx.Node, fetch: Callable[[fx.Node], Any]) -> fx.Node:
         """A node that needs nothing from the open run, which may go on and read it."""
-        with self.graph.inserting_before(self._open.node if self._open else None):
+        with self.graph.inserting_before(self._open.node) if self._open else nullcontext():
             return self.copy(node, fetch)
 
     def finish(self, attributes: fx.GraphModule) -> Callable[..., Any]:

@@ -90,8 +90,6 @@ class Lowering:
         if objection := next(filter(None, map(self.usage.objections.get, involved)), None):
             raise Unsupported(objection)
         rule = self._rules.get(name_of(node), _NO_RULE)
-        if rule is _NO_RULE or traced(node) is None:
-            raise Unsupported("halfwise has no kernel for it")
         shapes = [layout_of(x).shape for each in involved for x in tensors_of(each)]
         if is_tensor(node) and rule.fuses:
             self._check_room(node)
@@ -100,6 +98,8 @@ class Lowering:
                 return
         if any(0 in shape for shape in shapes[: 1 if name_of(node) == "cat" else None]):
             raise Unsupported("it has an empty tensor")
+        if rule is _NO_RULE or traced(node) is None:
+            raise Unsupported("halfwise has no kernel for it")
         value = rule.lower(self, node, *node.args, **node.kwargs)
         self.positive.update(size for shape in shapes for size in shape if not isinstance(size, int))
         if isinstance(value, Buffer):

@@ -22,7 +22,7 @@ from .checks import Expected, addresses_of
 from .driver import Run
 from .formulas import Buffer
 from .lowering import Lowering
-from .sizes import Table
+from .sizes import Table, Values
 from .steps import STATUS
 
 # Bindings that a graph keeps. Generation never meets a size twice, and other work has a few.
@@ -35,7 +35,7 @@ Sources = dict[Any, tuple[int, Callable[[Any], int]]]
 class _BoundRun(NamedTuple):
     given: Expected
     made: tuple[Sequence[Any], ...]  # the shapes, strides and dtypes of its new tensors
-    steps: list[chain.Step]  # kept alive for the launch
+    steps: Sequence[chain.Step]  # kept alive for the launch
     launch: Launch
 
 
@@ -65,7 +65,7 @@ class _RunPlan:
         self._itemsizes = [dtype.itemsize for dtype in self._dtypes[0]]
         self._written = [place for place, buffer in enumerate(given) if buffer in written]
 
-    def bind(self, values: Sequence[int], isa: isas.Isa, threads: int) -> _BoundRun:
+    def bind(self, values: Values, isa: isas.Isa, threads: int) -> _BoundRun:
         steps = self._steps.at(values, isa, threads)
         starts, offsets = array("q", map(_address, steps)), array("q", self._offsets.at(values))
         tables = (len(steps), starts, self._firsts, self._buffers, offsets)
@@ -82,7 +82,7 @@ class _Binding(NamedTuple):
     """All that follows from the symbols' values and the number of threads."""
 
     runs: list[_BoundRun]
-    sizes: list[int]
+    sizes: Sequence[int]
     places: list[int]  # in the workspace, of the kernels' scratch, of each slot, and of its end
 
 
@@ -121,15 +121,17 @@ class Program:
         self._slots = memory.Slots([step for run in driver.runs for step in run.steps], symbols)
         self._runs = [_RunPlan(run, symbols, self._slots, lowering.written) for run in driver.runs]
         self._sizes: Table[int] = Table(list(driver.sizes), symbols)
-        self._assumed: Table[Any] = Table([tuple(lowering.positive), tuple(lowering.zero)], symbols)
+        self._positive: Table[int] = Table(list(lowering.positive), symbols)
+        self._zero: Table[int] = Table(list(lowering.zero), symbols)
         self._bound = functools.lru_cache(_BINDINGS)(self._bind)
 
-    def _bind(self, values: tuple[int, ...], isa: isas.Isa, threads: int) -> _Binding | None:
-        positive, zero = self._assumed.at(values)
-        if any(zero) or min(positive, default=1) <= 0:
+    def _bind(self, numbers: tuple[int, ...], isa: isas.Isa, threads: int) -> _Binding | None:
+        """None if a tensor is empty or sizes disagree. PyTorch then runs the graph, or says what is wrong."""
+        values = Values.of(numbers)
+        if any(self._zero.at(values)) or min(self._positive.at(values), default=1) <= 0:
             return None
         runs = [run.bind(values, isa, threads) for run in self._runs]
-        steps = {step for run in runs for step in run.steps}
+        steps = set().union(*(run.steps for run in runs))
         block = chain.STATUS_BYTES + max((step.block_bytes for step in steps), default=0)
         scratch = max((step.scratch_bytes for step in steps), default=0)
         places = memory.places([block, scratch, *self._slots.sizes(values)])
@@ -139,9 +141,7 @@ class Program:
         values = tuple([take(inputs[place]) for place, take in self._sources])
         binding = self._bound(values, isas.current(), torch.get_num_threads())
         with hooks.serving():
-            if (
-                binding is None
-            ):  # a tensor is empty, or sizes disagree: PyTorch computes it, or says what is wrong
+            if binding is None:
                 return self._traced.forward(*inputs)
             workspace = memory.borrow(binding.places[-1])
             outputs = self._forward(inputs, _Frame(binding, workspace))

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from .._formats import HALF_DTYPES
 from .._internals.aten import ATTENTION
 from .._internals.compiler import min_cut_rematerialization_partition, name_of
+from . import views
 from .sizes import layout_of
 from .usage import is_tensor, traced
 
@@ -39,6 +40,26 @@ def _before_rounding(node: Any) -> fx.Node | None:
     return node.args[0] if is_statistic else None
 
 
+def return_views_of_inputs(graph: fx.Graph) -> None:
+    """Where a program returns a view of an input that it has changed, take that view of the input itself.
+
+    The traced graph takes it of the input's new value. With symbolic sizes AOTAutograd then applies that view's
+    strides to the input, whose own may differ. And a new value that is returned cannot be computed in place.
+    """
+    copies = {node.args[1]: node for node in graph.nodes if name_of(node) == "copy_"}
+    (output,) = graph.find_nodes(op="output")
+
+    def redirected(node: Any) -> Any:
+        if node in copies or not views.is_view(node):
+            return copies.get(node, node)
+        if (base := redirected(node.args[0])) is node.args[0]:
+            return node
+        with graph.inserting_before(output):
+            return graph.node_copy(node, lambda each: base if each is node.args[0] else each)
+
+    output.args = fx.map_arg(output.args, redirected)  # type: ignore[assignment]
+
+
 def share_repeated_heads(graph: fx.Graph) -> None:
     """Where keys and values are copied once for each query head of a group, attend to the originals."""
     for node in graph.find_nodes(op="call_function", target=ATTENTION):
@@ -46,10 +67,15 @@ def share_repeated_heads(graph: fx.Graph) -> None:
         key, value = map(_before_repeating, repeated)
         if key and value and layout_of(traced(key)).shape[1] == layout_of(traced(value)).shape[1]:
             node.args = (query, key, value, *node.args[3:])
-            for unused in repeated:
-                while unused not in (key, value) and not unused.users and unused.args:
-                    unused, erased = unused.args[0], unused
-                    graph.erase_node(erased)
+            for copy in dict.fromkeys(repeated):
+                _erase_unused(copy)
+
+
+def _erase_unused(view: Any) -> None:
+    if not view.users:
+        base = view.args[0]
+        view.graph.erase_node(view)
+        _erase_unused(base)
 
 
 def _before_repeating(node: Any) -> fx.Node | None:

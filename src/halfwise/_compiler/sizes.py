@@ -1,6 +1,8 @@
 """Sizes and layouts that may be symbolic, and their values at a call."""
 
 import functools
+import operator
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -15,6 +17,9 @@ Result = TypeVar("Result")
 
 # Where speed alone depends on a symbol, it counts as this. So no choice follows from the first call's sizes.
 _TYPICAL = 1009
+# Thread counts, and ways in which symbols agree, that a table is kept ready for.
+_KEPT = 8
+_NAME = re.compile(r"[a-z]\w*")
 
 
 class Layout(NamedTuple):
@@ -67,20 +72,23 @@ def lie_alike(shape: Shape, first: Shape, second: Shape) -> bool:
     return all(size == 1 or same(*pair) for size, *pair in zip(shape, first, second, strict=True))
 
 
-def _source(item: Any) -> str:
-    if isinstance(item, tuple):
-        return f"({''.join(_source(each) + ', ' for each in item)})"
-    return _size_source(item) if isinstance(item, sympy.Expr) else repr(item)
+class Values(NamedTuple):
+    """The symbols' values at a call."""
 
+    distinct: tuple[int, ...]
+    places: tuple[int, ...]  # of each symbol's value among those
 
-_size_source = functools.lru_cache(maxsize=4096)(size_source)
+    @classmethod
+    def of(cls, values: Sequence[int]) -> "Values":
+        distinct = tuple(dict.fromkeys(values))
+        return cls(distinct, tuple(map(distinct.index, values)))
 
 
 class Table(Generic[Result]):
-    """A list of `convert(item, *context)`, for items that are nested tuples of sizes.
+    """A tuple of `convert(item, *context)`, for items that are nested tuples of sizes.
 
-    Generation has new sizes at every token. So an item without symbols is converted once, and items that
-    come out equal, as each layer's do, are converted once for a call.
+    Generation has new sizes at every token, and a symbol for each layer's cache, though all have one value.
+    So an item without symbols is converted once, and items whose symbols agree are converted once a call.
     """
 
     def __init__(
@@ -89,27 +97,40 @@ class Table(Generic[Result]):
         symbols: Sequence[sympy.Symbol],
         convert: Callable[..., Result] | None = None,
     ) -> None:
-        self._convert: Callable[..., Any] = convert or (lambda item: item)
-        self._places = [place for place, item in enumerate(items) if symbols_in(item)]
-        varying = _source(tuple(items[place] for place in self._places))
-        self._varying = eval(f"lambda {', '.join(map(str, symbols))}: {varying}", dict(SIZE_NAMES))
-        self._items = [None if symbols_in(item) else _as_integers(item) for item in items]
-        self._fixed: dict[Hashable, list[Any]] = {}
+        self._convert = convert
+        self._sources = [_source(item) for item in items]
+        self._numbers = {str(symbol): number for number, symbol in enumerate(symbols)}
+        self._fixed = functools.lru_cache(_KEPT)(self._convert_fixed)
+        self._varying = functools.lru_cache(_KEPT)(self._compile_varying)
+        self._constants = dict.fromkeys(each for each in self._sources if not self._has_symbol(each))
 
-    def at(self, values: Sequence[int], *context: Hashable) -> list[Result]:
-        """The list, for these values of the symbols."""
-        if (fixed := self._fixed.get(context)) is None:
-            converted = {item: self._convert(item, *context) for item in set(self._items) - {None}}
-            fixed = self._fixed[context] = list(map(converted.get, self._items))
-        results, items = fixed.copy(), self._varying(*values)
-        converted = {item: self._convert(item, *context) for item in set(items)}
-        for place, item in zip(self._places, items, strict=True):
-            results[place] = converted[item]
-        return results
+    def _has_symbol(self, source: str) -> bool:
+        return not self._numbers.keys().isdisjoint(_NAME.findall(source))
+
+    def _converted(self, items: Sequence[Any], context: Sequence[Hashable]) -> list[Result]:
+        return [self._convert(item, *context) for item in items] if self._convert else list(items)
+
+    def _convert_fixed(self, context: tuple[Hashable, ...]) -> list[Result]:
+        return self._converted(eval(f"[{', '.join(self._constants)}]"), context)
+
+    def _compile_varying(self, places: tuple[int, ...]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """A function for the distinct items, and one that picks the whole table from the fixed and those."""
+        names = {name: f"values[{places[number]}]" for name, number in self._numbers.items()}
+        sources = [_NAME.sub(lambda found: names.get(found[0], found[0]), each) for each in self._sources]
+        order = list(dict.fromkeys((*self._constants, *sources)))
+        evaluate = eval(f"lambda values: [{', '.join(order[len(self._constants) :])}]", dict(SIZE_NAMES))
+        picks = list(map({source: place for place, source in enumerate(order)}.get, sources))
+        return evaluate, operator.itemgetter(*picks) if picks[1:] else tuple
+
+    def at(self, values: Values, *context: Hashable) -> tuple[Result, ...]:
+        evaluate, pick = self._varying(values.places)
+        return pick(self._fixed(context) + self._converted(evaluate(values.distinct), context))
 
 
-def _as_integers(item: Any) -> Any:
-    """Symbols that cancel leave one of SymPy's integers."""
+def _source(item: Any) -> str:
     if isinstance(item, tuple):
-        return tuple(map(_as_integers, item))
-    return int(item) if isinstance(item, sympy.Expr) else item
+        return f"({''.join(_source(each) + ', ' for each in item)})"
+    return _size_source(item) if isinstance(item, sympy.Expr) else repr(item)
+
+
+_size_source = functools.lru_cache(maxsize=4096)(size_source)

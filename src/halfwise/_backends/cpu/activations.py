@@ -49,12 +49,13 @@ def exp_without_subnormals(x: Value) -> Value:
     return fma(p, scale, scale)
 
 
-def log_from_one(x: Value) -> Value:
-    """log x for 1 ≤ x < 2¹²⁶, or NaN.
+def log_of_normal(x: Value) -> Value:
+    """log x for 2⁻¹²⁶ ≤ x < 2¹²⁶, or NaN.
 
     With x = 2ⁿ m and m within √2 of 1, log m = 2 atanh((m − 1) / (m + 1)).
     """
-    n = (x.reinterpret(I32) - x.like(math.sqrt(0.5)).reinterpret(I32)) >> 23
+    biased = x.reinterpret(I32) - x.like(math.sqrt(0.5)).reinterpret(I32) + (127 << 23)
+    n = (biased >> 23) - 127
     m = x * power_of_two(-n)
     s = (m - 1.0) / (m + 1.0)
     series = polynomial(s * s, [2 / power for power in range(1, 11, 2)])

@@ -12,7 +12,7 @@ from ..._internals.compiler import Max, Min
 from .. import steps
 from ..formulas import Formula, Pieces, Product, Unsupported, apply, by_pieces, number
 from ..lowering import Lowering, Rule
-from ..sizes import symbols_in
+from ..sizes import symbols_in, typical
 from ..usage import traced
 from .elementwise import converted, filled
 from .operands import broadcast, operands
@@ -194,18 +194,23 @@ def _cat(low: Lowering, node: fx.Node, sources: Sequence[fx.Node], dim: int = 0)
 def _pad(
     low: Lowering, node: fx.Node, source: fx.Node, widths: Sequence[Any], value: Any = 0
 ) -> Formula | Pieces:
-    if any(isinstance(each, fx.Node) or each < 0 for each in widths):
-        raise Unsupported("it pads by a negative or varying width")
-    result: Formula | Pieces = low.formula(source)
-    filler = filled(low, node, value)
-    for place in range(len(widths) // 2):
-        dim, shape = len(result.shape) - 1 - place, result.shape
-        sides = widths[2 * place : 2 * place + 2]
+    if any(isinstance(each, fx.Node) for each in widths):
+        raise Unsupported("it pads by a width that is known only at the call")
+    x, filler = low.formula(source), filled(low, node, value)
+    sides = {len(x.shape) - 1 - place: widths[2 * place : 2 * place + 2] for place in range(len(widths) // 2)}
+    for dim, (before, after) in sides.items():  # a negative width cuts
+        x = x.sliced(dim, max(-before, 0), x.shape[dim] + min(before, 0) + min(after, 0))
+    if min(map(typical, x.shape), default=1) <= 0:
+        raise Unsupported("it has an empty tensor")
+    low.positive.update(x.shape)
+    result: Formula | Pieces = x
+    for dim, pair in sides.items():
+        shape, sizes = result.shape, [max(width, 0) for width in pair]
         before, after, whole = (
-            (*shape[:dim], size, *shape[dim + 1 :]) for size in (*sides, sum(sides) + shape[dim])
+            (*shape[:dim], n, *shape[dim + 1 :]) for n in (*sizes, sum(sizes) + shape[dim])
         )
         parts = (replace(filler, shape=before), result, replace(filler, shape=after))
-        result = Pieces(whole, result.dtype, dim, tuple(part for part in parts if 0 not in part.shape))
+        result = Pieces(whole, x.dtype, dim, tuple(part for part in parts if 0 not in part.shape))
     return result
 
 

@@ -25,6 +25,8 @@ def require_half(*nodes: fx.Node | None) -> torch.dtype:
 
 
 def _batched(x: Formula) -> Formula:
+    if len(x.shape) == 1:  # a column
+        return x.picked((1, *x.shape, 1), (None, 0, None))
     return x.expanded((1, *x.shape)) if len(x.shape) == 2 else x
 
 
@@ -65,4 +67,4 @@ def epilogue(low: Lowering, node: fx.Node) -> Product | None:
     return None
 
 
-RULES = dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), Rule(_product, fuses=False))
+RULES = dict.fromkeys(("mv", "mm", "bmm", "addmm", "baddbmm"), Rule(_product, fuses=False))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..activations import exp_without_subnormals, log_from_one
+from ..activations import exp_without_subnormals, log_of_normal
 from ..isa import Isa
 from ..jit import (
     F32,
@@ -101,8 +101,8 @@ def finish(row: Running, head: Head, query: Value, isa: Isa) -> None:
     peak, total = select(blind, 0.0, row.peak.load()), select(blind, 1.0, row.total.load())
     out, logsumexp = head.out(query), head.row("logsumexp", query, torch.float32)
     if head.variant.has_dropout:
-        logsumexp[0], logsumexp[1] = peak, log_from_one(total)
+        logsumexp[0], logsumexp[1] = peak, log_of_normal(total)
     else:
-        logsumexp[0] = peak + log_from_one(total)
+        logsumexp[0] = peak + log_of_normal(total)
     for d, present in vectors(head.job.width, isa.lanes):
         (out + d).store((row.sums + d).load(isa.lanes) / total, present)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..activations import activate, log_from_one, polynomial, power_of_two, reduce_for_exp, times_slope
+from ..activations import activate, log_of_normal, polynomial, power_of_two, reduce_for_exp, times_slope
 from ..jit import (
     F32,
     F64,
@@ -94,7 +94,7 @@ def _expm1(x: Value) -> Value:
 
 def _log(x: Value) -> Value:
     shift = select(x < 2.0**-100, x.like(32.0), select(x > 2.0**100, x.like(-32.0), 0.0))
-    finite = fma(shift, -math.log(2), log_from_one(x * power_of_two(shift.to(I32))))
+    finite = fma(shift, -math.log(2), log_of_normal(x * power_of_two(shift.to(I32))))
     special = select(x == 0.0, -math.inf, select(x < 0.0, math.nan, x))
     return select((x > 0.0) & (x < math.inf), finite, special)
 
@@ -108,13 +108,12 @@ def _log1p(x: Value) -> Value:
 def _sine(x: Value, half_turns_ahead: float) -> Value:
     """sin π(x/π + half_turns_ahead). Whole turns drop out of each exact piece of x/π, however large x is."""
     wide = x.to(F64)
-    turns = wide.like(half_turns_ahead / 2)
-    for piece in _PIECES:
-        part = wide * (piece / 2)
-        turns = turns + (part - _round(part))
-    turns = turns - _round(turns)
-    folded = select(_size(turns) > 0.25, intrinsic("copysign", turns.like(0.5), turns) - turns, turns)
-    angle = folded * math.tau
+    parts = [part - _round(part) for part in (wide * (piece / 2) for piece in _PIECES)]  # in whole turns
+    half_turns = _round(sum(parts, wide.like(half_turns_ahead / 2)) * 2.0)
+    # Summed again from the nearest zero of the sine, so that a small remainder is exact.
+    remainder = sum(parts, (half_turns_ahead - half_turns) * 0.5)
+    is_odd = _round(half_turns * 0.5) * 2.0 != half_turns
+    angle = select(is_odd, -remainder, remainder) * math.tau
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(8)]
     return (angle * polynomial(angle * angle, series)).to(F32)
 
