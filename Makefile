@@ -22,12 +22,12 @@ exhaustive: $(VENV)/.dev
 
 # In one process, since a test may hold 9 GB.
 scale: $(VENV)/.dev
-	HALFWISE_SCALE=1 $(BIN)/pytest tests/scale tests/jit/test_assembly.py
+	HALFWISE_SCALE=1 $(BIN)/pytest tests/scale tests/jit/test_assembly.py tests/compiler
 
 installs: $(VENV)/.dev
 	HALFWISE_INSTALLS=1 $(BIN)/pytest tests/install
 
-bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
+bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton $(if $(filter compile,$(or $(SUITES),$(DEVICE:cpu=compile))),llama)
 	$(BIN)/python -m benchmarks --record --device $(DEVICE) $(SUITES)
 
 bench-avx2:

@@ -7,17 +7,21 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
+
+from .processes import InChild
 
 PROGRAM = Path(sys.executable).with_name("llama-bench")
 
 
 class Llama:
-    def __init__(self, model):
+    def __init__(self, name, dtype):
         if not PROGRAM.exists():
             sys.exit("benchmarks: llama.cpp is not built. Run `make llama`.")
         self._folder = tempfile.TemporaryDirectory()
         self._file = Path(self._folder.name, "model.gguf")
-        _write(model, self._file)
+        # In a child, so that those forked later do not inherit the model's memory.
+        InChild(name, lambda: None).apply(_write, dtype, self._file)
 
     def seconds(self, prompt=0, tokens=0, depth=0):
         """To read a prompt, or to write tokens after `depth` others, which are not timed. It warms up first."""
@@ -27,10 +31,11 @@ class Llama:
         return result["avg_ns"] / 1e9
 
 
-def _write(model, path):
+def _write(name, dtype, path):
     """For timing only: it has no tokenizer, and its heads' rows are not in llama.cpp's order."""
     import gguf
 
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)

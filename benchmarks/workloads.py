@@ -10,7 +10,7 @@ import transformers
 from examples import dlrm as example
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM, T5 = "sentence-transformers/all-MiniLM-L6-v2", "google/flan-t5-small"
 VIT, RESNET, WHISPER = "google/vit-base-patch16-224", "microsoft/resnet-50", "openai/whisper-tiny"
 TEXT = "The keeper climbed the tower every evening, lit the lamp, and watched the boats come home. " * 160
 
@@ -27,12 +27,12 @@ def _seeded(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def _tokens(name, *shape, seed=0):
+def tokens(name, *shape, seed=0):
     """Any seed but 0 shuffles the text."""
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     if seed:
-        tokens = tokens[:, _seeded(tokens.shape[1], seed=seed).argsort()]
-    return tokens[0, : torch.Size(shape).numel()].view(shape)
+        ids = ids[:, _seeded(ids.shape[1], seed=seed).argsort()]
+    return ids[0, : torch.Size(shape).numel()].view(shape)
 
 
 def _pictures(count, seed):
@@ -41,20 +41,26 @@ def _pictures(count, seed):
     return blobs + 0.1 * _seeded(count, 3, 224, 224, seed=seed)
 
 
+def speech(dtype):
+    sound = (0.1 * _seeded(16000 * 30)).numpy()
+    extract = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
+    return extract(sound, sampling_rate=16000, return_tensors="pt").input_features.to(dtype)
+
+
 # Each of these gives a model in a dtype, and a function that calls it.
 
 
 def causal_model(dtype, name=SMOL, length=256, seed=0):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    tokens = _tokens(name, 1, length, seed=seed)
-    return model, lambda: model(tokens).logits
+    ids = tokens(name, 1, length, seed=seed)
+    return model, lambda: model(ids).logits
 
 
-def minilm(dtype):
+def minilm(dtype, batch=16, length=128):
     model = transformers.AutoModel.from_pretrained(MINILM, dtype=dtype, add_pooling_layer=False)
-    tokens = _tokens(MINILM, 16, 128)
-    mask = torch.arange(128) < torch.linspace(96, 128, 16)[:, None]
-    return model, lambda: model(tokens, attention_mask=mask).last_hidden_state
+    ids = tokens(MINILM, batch, length)
+    mask = torch.arange(length) < torch.linspace(length * 3 // 4, length, 16)[-batch:, None]
+    return model, lambda: model(ids, attention_mask=mask).last_hidden_state
 
 
 def classifier(dtype, name, batch, seed=0):
@@ -65,11 +71,9 @@ def classifier(dtype, name, batch, seed=0):
 
 def whisper(dtype):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=dtype)
-    sound = (0.1 * _seeded(16000 * 30)).numpy()
-    extract = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
-    features = extract(sound, sampling_rate=16000, return_tensors="pt").input_features.to(dtype)
-    tokens = _tokens(WHISPER, 1, 32)
-    return model, lambda: model(features, decoder_input_ids=tokens).logits
+    features = speech(dtype)
+    ids = tokens(WHISPER, 1, 32)
+    return model, lambda: model(features, decoder_input_ids=ids).logits
 
 
 def lstm(dtype, batch=32):
@@ -134,15 +138,15 @@ def training_step(load, dtype, autocast=False):
 
 def generation(dtype, name, length, seed=0, count=32):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    tokens = _tokens(name, 1, length, seed=seed)
+    ids = tokens(name, 1, length, seed=seed)
     settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
     settings |= {
-        "attention_mask": torch.ones_like(tokens),
+        "attention_mask": torch.ones_like(ids),
         "return_dict_in_generate": True,
         "output_logits": True,
     }
     # Later logits follow from the tokens chosen, which may differ between dtypes.
-    return Step(model, lambda: model.generate(tokens, **settings).logits[0])
+    return Step(model, lambda: model.generate(ids, **settings).logits[0])
 
 
 vit = functools.partial(classifier, name=VIT, batch=1)

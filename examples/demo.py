@@ -1,4 +1,4 @@
-"""One language model, three ways: float32, stock bfloat16, and bfloat16 with halfwise."""
+"""One language model, four ways: float32, stock bfloat16, and bfloat16 with halfwise, eager and compiled."""
 
 import argparse
 import time
@@ -52,7 +52,7 @@ class BuiltInModel:
             vocab_size=8192,
             hidden_size=576,
             intermediate_size=1536,
-            num_hidden_layers=8,
+            num_hidden_layers=4,
             num_attention_heads=9,
             num_key_value_heads=3,
         )
@@ -86,7 +86,7 @@ def open_model(name):
         return BuiltInModel()
 
 
-def run_model(name, source, prompt, dtype):
+def run_model(name, source, prompt, dtype, compiled=False):
     model = source.load(dtype)
     run = Run(sum(parameter.nbytes for parameter in model.parameters()))
 
@@ -113,12 +113,18 @@ def run_model(name, source, prompt, dtype):
         model(tokens, labels=tokens).loss.backward()
 
     console.print(f"\n{name}", style="bold")
+    short = prompt[:, :16]
+    if compiled:  # each shape is compiled at its first call, so warm up with the real ones
+        console.print("  compiling, which takes a minute or two")
+        model.compile(backend="halfwise")
+        short = prompt
+    step = f"read, then write {NEW_TOKENS}"
+    answer = timed(step, lambda: generate(prompt, NEW_TOKENS), lambda: generate(short, 3))
     with torch.no_grad():
         step = f"read {prompt.shape[1]} tokens"
-        run.logits = timed(step, lambda: model(prompt).logits, lambda: model(prompt[:, :16]))
-    step = f"read, then write {NEW_TOKENS}"
-    answer = timed(step, lambda: generate(prompt, NEW_TOKENS), lambda: generate(prompt[:, :16], 2))
-    timed(f"backward, {BACKWARD_TOKENS} tokens", lambda: backward(BACKWARD_TOKENS), lambda: backward(9))
+        run.logits = timed(step, lambda: model(prompt).logits, lambda: model(short))
+    step = f"backward, {BACKWARD_TOKENS} tokens"
+    timed(step, lambda: backward(BACKWARD_TOKENS), lambda: backward(BACKWARD_TOKENS if compiled else 9))
     run.gradients = [parameter.grad for parameter in model.parameters()]
     console.print(f"  > {source.decode(answer)}", style="italic")
     return run
@@ -161,7 +167,8 @@ def main():
     runs = {"fp32": run_model("fp32", source, prompt, torch.float32)}
     runs["stock bf16"] = run_model("stock bf16", source, prompt, torch.bfloat16)
     with hw.enable():
-        runs["bf16 + halfwise"] = run_model("bf16 + halfwise", source, prompt, torch.bfloat16)
+        runs["hw.enable()"] = run_model("bf16 under hw.enable()", source, prompt, torch.bfloat16)
+    runs["compiled"] = run_model("bf16, compiled by halfwise", source, prompt, torch.bfloat16, compiled=True)
 
     console.print()
     console.print(summary(runs))

@@ -15,5 +15,5 @@ def test_without_the_hub_the_demo_says_so_and_runs_a_built_in_model(tmp_path):
     assert "built-in model" in shown
     for quantity in ("logit", "gradient"):
         (row,) = re.findall(rf"{quantity} error.*", shown)
-        fp32, stock, ours = map(float, re.findall(r"([\d.]+)%", row))
-        assert fp32 == 0 < ours <= 1.1 * stock
+        fp32, stock, eager, compiled = map(float, re.findall(r"([\d.]+)%", row))
+        assert fp32 == 0 < min(eager, compiled) <= max(eager, compiled) <= 1.1 * stock

@@ -1,6 +1,7 @@
 """Every kernel's assembly for a CPU that need not be this one, and the loops in it."""
 
 import collections
+import ctypes
 import dataclasses
 import importlib
 import pkgutil
@@ -8,6 +9,7 @@ import re
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 from llvmlite import binding
 
 import halfwise as hw
@@ -27,13 +29,20 @@ def _definitions():
 KERNELS = {definition._emit.__name__: definition for definition in _definitions()}
 
 
+def _fusible(x):
+    return (x.floor() - x.sum(1, keepdim=True)).sqrt().long() + x.exp()
+
+
 def variants(row, dtype):
     """By kernel, the buffers and variants that the jobs ask for on this row. None is compiled or run."""
     asked = collections.defaultdict(dict)
 
     def record(kernel, isa, buffers, variant):
         asked[kernel._emit.__name__][buffers, variant] = None
-        return Code(lambda block: 0, "d" * len(kernel._fields(*variant)))
+        return Code(
+            ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(lambda block: 0),
+            "d" * len(kernel._fields(*variant)),
+        )
 
     # Plans and kernels are cached by the row's identity, so no real call meets these.
     stand_in = dataclasses.replace(row)
@@ -44,6 +53,7 @@ def variants(row, dtype):
     ):
         for name in jobs.JOBS:
             jobs.run(name, dtype)
+        torch.compile(_fusible, backend="halfwise", dynamic=False)(torch.ones(3, 5, dtype=dtype))
     return {name: list(found) for name, found in asked.items()}
 
 

@@ -23,7 +23,7 @@ PRODUCT = {
     isas.NEON: r"fml[as]\s.*\.4s",
     isas.BASELINE: r"\smulps",
 }
-WITHOUT_SUMS = {"look_up_values", "scale_by_derivatives", "regroup_runs"}
+WITHOUT_SUMS = {"look_up_values", "scale_by_derivatives", "regroup_runs", "run_chain"}
 DTYPES = [torch.float16, torch.bfloat16][: 1 + IS_FULL_SCALE]
 
 variants_for = functools.cache(variants)
@@ -59,6 +59,17 @@ def test_every_kernel(row, name, dtype):
 def test_the_register_tile(row, a_order):
     text = blocked_product(row, torch.bfloat16, a_order)
     assert max(inner_loops(text, PRODUCT[row])) == (RUN * row.tile_rows * row.tile_vectors, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_tiles_that_use_every_register_of_avx2_do_not_spill(dtype):
+    variant = Variant(dtype, dtype, dtype, Order.ALONG_DEPTH, Order.ALONG_DEPTH)
+    texts = [assembly("dots", isas.AVX2, ("widened", "sums"), (variant, 8, (4, 3)))]
+    texts += [assembly("streamed", isas.AVX2, ("packed_a", "sums"), (variant, rows)) for rows in (16, 24, 32)]
+    for text in texts:
+        loops = [loop for loop in inner_loops(text, PRODUCT[isas.AVX2]) if loop.products]
+        assert loops
+        assert not any(loop.spills for loop in loops)
 
 
 def test_spills_and_helpers_are_found():

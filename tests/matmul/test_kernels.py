@@ -71,6 +71,16 @@ def test_every_remainder_of_the_skinny_kernels(isa, dtype, layout, rows):
     check_between_guard_pages(*operands(rows, 21, 4200, dtype, layout))
 
 
+@pytest.mark.parametrize("layout", ["NT", "TT"])
+def test_every_remainder_of_batched_decoding(isa, dtype, layout):
+    for step, rows in enumerate([*range(9, isa.dot_rows + 1), *isa.streamed_rows] * 3):
+        a, b = operands(rows, 128 + step % 13, 128 + step * 5 % 41, dtype, layout)
+        assert route_of(a, b) is (Route.STREAMED if rows in isa.streamed_rows else Route.DOTS)
+        check_between_guard_pages(a, b)
+    check_between_guard_pages(*operands(isa.streamed_rows[0], 2100, 130, dtype, layout))
+    check_between_guard_pages(*operands(isa.streamed_rows[-1], 131, 2053, dtype, layout))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_few_columns(isa, dtype, layout):
     for m, n, k in [(70, 1, 45), (70, 3, 45), (1, 1, 77), (3, 1, 33), (1, 1, 1), (3, 3, 5)]:

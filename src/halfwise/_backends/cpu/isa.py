@@ -22,6 +22,10 @@ class Isa:
     depth: int  # K of a packed block
     block_tiles: int  # tiles across a packed block of B
     dot_accumulators: int  # vectors of sums in the skinny product's register tile
+    dot_rows: int  # the most that it takes, on a large B
+    streamed_rows: (
+        range  # that the streamed product takes. Only AVX2's are timed; the others fill one usual tile
+    )
 
     def __post_init__(self) -> None:
         if self.tile_columns % 8 or self.depth % 32:  # B is transposed 8 lines at a time, by cache lines
@@ -43,16 +47,20 @@ _X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx51
 # fmt: off
 # 12 × 2 sums, 2 vectors of B and a broadcast of A take 27 of 32 registers.
 AVX512 = Isa("avx512", "x86-64-v4", _X86_64_V4, converts_float16=True, microkernel="broadcast",
-             lanes=16, tile_rows=12, tile_vectors=2, depth=384, block_tiles=4, dot_accumulators=24)
+             lanes=16, tile_rows=12, tile_vectors=2, depth=384, block_tiles=4, dot_accumulators=24,
+             dot_rows=8, streamed_rows=range(25, 33))
 # 6 × 2 sums, 2 vectors of B and a broadcast of A take 15 of 16 registers.
 AVX2 = Isa("avx2", "x86-64-v3", _X86_64_V3, converts_float16=True, microkernel="broadcast",
-           lanes=8, tile_rows=6, tile_vectors=2, depth=256, block_tiles=8, dot_accumulators=12)
+           lanes=8, tile_rows=6, tile_vectors=2, depth=256, block_tiles=8, dot_accumulators=12,
+           dot_rows=12, streamed_rows=range(13, 33))
 # 6 × 4 sums and 4 vectors of B leave 4 of 32 registers for values of A.
 NEON = Isa("neon", "generic", (), converts_float16=True, microkernel="by lane",
-           lanes=4, tile_rows=6, tile_vectors=4, depth=256, block_tiles=8, dot_accumulators=16)
+           lanes=4, tile_rows=6, tile_vectors=4, depth=256, block_tiles=8, dot_accumulators=16,
+           dot_rows=8, streamed_rows=range(13, 17))
 # Without FMA each product needs a register too: 4 × 2 sums, 2 of B, 1 of A and that one take 12 of 16.
 BASELINE = Isa("baseline", "", (), converts_float16=False, microkernel="broadcast",
-               lanes=4, tile_rows=4, tile_vectors=2, depth=256, block_tiles=16, dot_accumulators=8)
+               lanes=4, tile_rows=4, tile_vectors=2, depth=256, block_tiles=16, dot_accumulators=8,
+               dot_rows=8, streamed_rows=range(13, 17))
 # fmt: on
 
 ISAS = (AVX512, AVX2, NEON, BASELINE)

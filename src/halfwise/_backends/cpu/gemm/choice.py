@@ -9,10 +9,10 @@ from ..isa import Isa
 from ..jit import Launch
 from . import launch, route
 from .arguments import Geometry, Variant
-from .skinny import MAX_ROWS
+from .route import Route
 
 # Where the rows vary, a few of them take the kernel for the next of these.
-_HEIGHTS = (2, 4, MAX_ROWS)
+_HEIGHTS = (2, 4, 8, 12, 16, 24, 32)
 
 
 class Choice(NamedTuple):
@@ -28,7 +28,10 @@ class Choice(NamedTuple):
     def _bind(self, g: Geometry, target: Isa, threads: int) -> Launch:
         rows = next((height for height in _HEIGHTS if self.rows_vary and height >= g.rows), g.rows)
         built_for = self.typical._replace(rows=rows)
-        return launch.bind(route.own_route(built_for), g, self.variant, target, threads, built_for)
+        chosen = route.own_route(built_for)
+        return launch.bind(
+            chosen, g, self.variant, target, threads, None if chosen is Route.BLOCKED else built_for
+        )
 
 
 @functools.cache

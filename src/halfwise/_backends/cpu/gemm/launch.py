@@ -20,6 +20,7 @@ from .partition import cut
 from .route import Route
 from .shapes import Form, Layout, describe
 from .skinny import dot_tile, dots, scaled_rows
+from .streamed import streamed
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +148,8 @@ def bind(
     arguments = (*g, *partition)
     if chosen is Route.BLOCKED:
         return blocked.bind(schedule, arguments, target, variant)
+    if chosen is Route.STREAMED:
+        return streamed.bind(schedule, arguments, target, variant, partition.task_rows)
     if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike
         variant = variant._replace(a_order=Order.STRIDED)
     if chosen is Route.DOTS:

@@ -64,10 +64,14 @@ def pack_a(block: Block, panels: Pointer, isa: Isa) -> None:
 
 def pack_b(block: Block, panels: Pointer, isa: Isa) -> None:
     """Pack columns of B, in panels of [K][width]."""
+    pack_columns(block, panels, isa.tile_columns, isa)
+
+
+def pack_columns(block: Block, panels: Pointer, width: int, isa: Isa) -> None:
     if block.is_along_depth:
-        _pack_transposing(block, panels, width=isa.tile_columns, lanes=isa.lanes)
+        _pack_transposing(block, panels, width=width, lanes=isa.lanes)
     else:
-        _pack_across(block, panels, width=isa.tile_columns)
+        _pack_across(block, panels, width=width)
 
 
 @subroutine

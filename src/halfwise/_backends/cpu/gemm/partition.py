@@ -1,9 +1,9 @@
 """Cutting a product into tasks. Only `block_depth` affects a result, and it ignores the thread count."""
 
-from ...._sizes import ceil_div, even_block, share
+from ...._sizes import ceil_div, even_block, round_up, share
 from ..isa import Isa
 from ..jit import Schedule
-from . import blocked, skinny
+from . import blocked, skinny, streamed
 from .arguments import Geometry, Partition
 from .route import Route
 
@@ -18,6 +18,8 @@ _MAX_DOT_COLUMNS = 1024
 BLOCK_MULTIPLE = 32
 # What the skinny kernels keep in the L1 cache: half of the smallest one.
 _L1_FLOATS = 4096
+# A shorter block of K costs more in broken streams of B than it saves by keeping A in that cache.
+_LEAST_DEPTH = 2048
 
 
 def worker_count(multiply_adds: int, threads: int) -> int:
@@ -31,9 +33,12 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
     if route is Route.BLOCKED:
         rows, columns = task_size(g.batches, g.rows, g.columns, workers, isa)
         depth = even_block(g.depth, isa.depth, BLOCK_MULTIPLE)
+    elif route is Route.STREAMED:
+        rows, columns = round_up(g.rows, isa.lanes), _skinny_columns(g, route, workers, isa)
+        depth = even_block(g.depth, streamed.DEPTH, BLOCK_MULTIPLE)
     else:
         rows, columns = g.rows, _skinny_columns(g, route, workers, isa)
-        depth = even_block(g.depth, max(_L1_FLOATS // g.rows, 1024), BLOCK_MULTIPLE)
+        depth = even_block(g.depth, max(_L1_FLOATS // g.rows, _LEAST_DEPTH), BLOCK_MULTIPLE)
     # Small matrices go several to a task, since taking a task costs a trip between cores.
     batches = max(1, min(_WORK_PER_THREAD // work, g.batches // workers))
     partition = Partition(batches, rows, columns, ceil_div(g.rows, rows), ceil_div(g.columns, columns), depth)
@@ -41,7 +46,7 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
     if route is Route.BLOCKED:
         scratch = blocked.scratch_for(g.depth, rows, columns, depth, isa)
     else:
-        scratch = skinny.scratch_for(g.rows, partition)
+        scratch = (streamed if route is Route.STREAMED else skinny).scratch_for(rows, partition)
     return partition, Schedule(tasks, min(workers, tasks), scratch)
 
 
@@ -65,6 +70,8 @@ def task_size(
 def _skinny_columns(g: Geometry, route: Route, workers: int, isa: Isa) -> int:
     if route is Route.DOTS:
         limit, multiple = _MAX_DOT_COLUMNS, skinny.dot_tile(g.rows, g.columns, isa)[1]
+    elif route is Route.STREAMED:
+        limit, multiple = _MAX_DOT_COLUMNS, streamed.tile_width(g.rows, isa)
     else:  # it passes over its sums for every few rows of B, so they stay in the L1 cache
         limit, multiple = max(_L1_FLOATS // g.rows, 1024), BLOCK_MULTIPLE
     tasks = share(ceil_div(g.columns, limit), 1, ceil_div(workers, g.batches))

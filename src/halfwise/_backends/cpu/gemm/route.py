@@ -4,9 +4,13 @@ import enum
 
 import torch
 
+from .. import isa
 from ..native import Work, is_tuned
 from .arguments import Geometry, Order
 from .skinny import MAX_ROWS
+
+# From here on, reading B is what a product of a few rows spends its time on.
+_LARGE_SIDE = 128
 
 
 class Route(enum.Enum):
@@ -14,6 +18,7 @@ class Route(enum.Enum):
     BLOCKED = "halfwise, blocked"
     DOTS = "halfwise, dots"
     SCALED_ROWS = "halfwise, scaled rows"
+    STREAMED = "halfwise, streamed"
 
 
 def a_order(g: Geometry) -> Order:
@@ -60,7 +65,7 @@ def suits_onednn(g: Geometry, dtype: torch.dtype, activated: bool) -> bool:
     # They do unless the time is that of reading B: a few rows, on a matrix of some size.
     few_rows = 4 if is_tuned(Work.SKINNY_PRODUCT, dtype) else MAX_ROWS
     reading_bound = (
-        own_route(g) is not Route.BLOCKED and g.rows <= few_rows and min(g.depth, g.columns) >= 128
+        own_route(g) is not Route.BLOCKED and g.rows <= few_rows and min(g.depth, g.columns) >= _LARGE_SIDE
     )
     # Nor do they repay oneDNN's cost of a call on a small product.
     small = g.batches * g.rows * g.columns * g.depth <= 1 << 16
@@ -85,4 +90,9 @@ def own_route(g: Geometry) -> Route:
             return Route.DOTS
         if order is Order.ACROSS_DEPTH:
             return Route.SCALED_ROWS
+    elif b_order(g) is Order.ALONG_DEPTH and min(g.depth, g.columns) >= _LARGE_SIDE:
+        if g.rows <= isa.current().dot_rows:
+            return Route.DOTS
+        if g.rows in isa.current().streamed_rows:
+            return Route.STREAMED
     return Route.BLOCKED

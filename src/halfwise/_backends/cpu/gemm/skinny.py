@@ -140,7 +140,9 @@ def _add_tile(
         if prefetch:
             for line in lines:
                 (line + (prefetch.distance + k)).prefetch(prefetch.level)
-        for offset in range(0, per_line, lanes):
+        # With every register in use, LLVM would spill sums if this were unrolled.
+        is_full = height * width == isa.dot_accumulators
+        for offset in loop(0, per_line, lanes) if is_full else range(0, per_line, lanes):
             step(k + offset)
     for k in loop(whole_lines, whole, lanes):
         step(k)

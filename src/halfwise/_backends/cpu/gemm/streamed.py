@@ -1,0 +1,106 @@
+"""Products of a few vectors' worth of rows, as in batched decoding, with B contiguous along K.
+
+The blocked product would transpose B, which with so few rows takes a quarter of the time. Here A's rows lie
+across the lanes, so it is the small A that is transposed. B is read once, in place: each turn of the inner
+loop widens the values that the next turn broadcasts.
+"""
+
+from ...._sizes import round_up
+from ..isa import Isa
+from ..jit import (
+    F32,
+    Matrix,
+    Number,
+    Pointer,
+    Record,
+    Scratch,
+    Value,
+    Variable,
+    clear,
+    constant,
+    fma,
+    keep_loads_apart,
+    kernel,
+    loop,
+    minimum,
+    stack_array,
+    subroutine,
+    when,
+)
+from .arguments import Call, Geometry, Partition, Rectangle, Variant, tasks
+from .epilogue import finish
+from .pack import RUN, Block, pack_columns
+
+# Of a block of K. With 32 rows, A then takes 128 KiB of the L2 cache.
+DEPTH = 1024
+# After each row of sums: room for a last, partial tile or vector. It also spreads rows over cache sets.
+_SUMS_PADDING = 48
+
+
+def tile_width(rows: int, isa: Isa) -> int:
+    """Lines of B in the register tile, which is as high as `rows`."""
+    return isa.tile_rows * isa.tile_vectors * isa.lanes // round_up(rows, isa.lanes)
+
+
+def scratch_for(rows: int, partition: Partition) -> dict[str, int]:
+    return {"packed_a": rows * partition.block_depth, "sums": rows * (partition.task_columns + _SUMS_PADDING)}
+
+
+@kernel(Call, Geometry, Partition)
+def streamed(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int) -> None:
+    """out = activation(alpha · A B + beta · addend), for at most `rows`, which are whole vectors."""
+    sums, width = Matrix(scratch.sums, (job.task_columns & -16) + _SUMS_PADDING), tile_width(rows, isa)
+    for task in tasks(job, number, variant):
+        clear(sums.first, sums.stride * rows, isa.lanes)
+        for k in loop(0, job.depth, job.block_depth):
+            depth = minimum(job.depth - k, job.block_depth)
+            pack_columns(task.a_block(k, depth), scratch.packed_a, rows, isa)
+            b = task.b_block(k, depth, 0, task.columns)
+            for column in loop(0, b.lines, width):
+                lines = b._replace(first=b.at(column), lines=b.lines - column)
+                _add_tile(scratch.packed_a, lines, sums.corner(0, column), isa, rows=rows)
+        finish(task, Rectangle(constant(0), task.rows, constant(0), task.columns), sums, isa)
+
+
+@subroutine
+def _add_tile(a: Pointer, b: Block, sums: Matrix, isa: Isa, *, rows: int) -> None:
+    width, lanes = tile_width(rows, isa), isa.lanes
+    lines = [b.at(minimum(b.lines - 1, line)) for line in range(width)]
+    tile = [[Variable(constant(0.0, F32, lanes)) for _ in range(0, rows, lanes)] for _ in lines]
+    wide = stack_array(F32, width * max(2 * RUN, rows))  # two runs of each line; at last, the tile
+
+    def step(k: Value, weights: list[Value]) -> None:
+        vectors = [(a + (k * rows + first)).load(lanes) for first in range(0, rows, lanes)]
+        pairs = [(line, row) for line in range(width) for row in range(len(vectors))]
+        # The shorter side stays in registers.
+        for line, row in pairs if len(vectors) <= width else sorted(pairs, key=lambda pair: pair[1]):
+            tile[line][row].value = fma(weights[line].splat(lanes), vectors[row], tile[line][row].value)
+
+    def run_at(k: Number) -> Pointer:
+        return wide + (k & RUN) * width
+
+    def widen(k: Number) -> None:
+        for line, start in enumerate(lines):
+            (run_at(k) + line * RUN).store((start + k).load(RUN))
+
+    whole = b.depth & -RUN
+    with when(whole > 0):
+        widen(0)
+    for k in loop(0, whole, RUN):
+        with when(k + RUN < whole):
+            widen(k + RUN)
+        with when(k % b.first.per_line == 0):
+            for start in lines:  # the next tile's
+                (start + (b.line_stride * width + k)).prefetch(level=2)
+        for offset in range(RUN):
+            keep_loads_apart()
+            step(k + offset, [run_at(k)[line * RUN + offset] for line in range(width)])
+    for k in loop(whole, b.depth):
+        step(k, [start[k] for start in lines])
+
+    for line, totals in enumerate(tile):
+        for row, total in enumerate(totals):
+            (wide + (line * rows + row * lanes)).store(total.value)
+    for row in loop(0, rows):
+        for line in range(width):
+            sums.at(row, line).store(sums.at(row, line).load() + wide[row + line * rows])
