@@ -24,7 +24,7 @@ class Llama:
         InChild(name, lambda: None).apply(_write, dtype, self._file)
 
     def seconds(self, prompt=0, tokens=0, depth=0):
-        """To read a prompt, or to write tokens after `depth` others, which are not timed. It warms up first."""
+        """To read a prompt, or to write tokens after `depth` others, which are not timed."""
         counts = ["-t", torch.get_num_threads(), "-p", prompt, "-n", tokens, "-d", depth, "-r", 1]
         command = [PROGRAM, "-m", self._file, *map(str, counts), "-o", "json"]
         (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -1,6 +1,6 @@
 """Seeded random programs of views, broadcasts, reductions, lookups, products and mutation.
 
-Every value is a small integer, so that half precision is exact wherever it rounds, and no tolerance is needed.
+Every value is a small integer, so half precision is exact wherever it rounds, and no tolerance is needed.
 """
 
 import random

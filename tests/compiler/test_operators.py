@@ -12,27 +12,25 @@ from tests.accelerate.samples import databases
 from tests.compiler.harness import compiled, doubled, guard_buffers
 from tests.scale.full import IS_FULL_SCALE
 
-VIEWS = "view expand permute t transpose narrow select squeeze unsqueeze split unbind diagonal unfold as_strided".split()
-NAMES = (
-    """
-    add sub rsub mul div.no_rounding_mode square reciprocal rsqrt neg abs sqrt exp expm1 log log1p sin cos erf
-    sigmoid tanh maximum minimum clamp clamp_min clamp_max round floor ceil trunc sign sgn eq ne lt le gt ge isnan
-    isinf isposinf isneginf logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor
-    bitwise_not where clone half int bool zeros_like ones_like full_like new_zeros new_ones new_full fill zeros ones
-    full scalar_tensor arange sum mean amax amin max.reduction_no_dim min.reduction_no_dim any all var var_mean
-    __getitem__ index_select gather index_put index_copy slice_scatter select_scatter cat stack constant_pad_nd mm
-    bmm addmm baddbmm matmul softmax log_softmax logsumexp masked_fill tril triu nan_to_num addcmul addcdiv repeat
+VIEWS = """
     view expand permute t transpose narrow select squeeze unsqueeze split unbind diagonal unfold as_strided
 """.split()
-    + [
-        f"nn.functional.{name}"
-        for name in """
-        relu silu gelu threshold hardtanh hardswish hardsigmoid leaky_relu elu softplus glu mse_loss embedding linear
-        layer_norm group_norm batch_norm rms_norm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
-        scaled_dot_product_attention
-    """.split()
-    ]
-)
+FUNCTIONS = """
+    add sub rsub mul div.no_rounding_mode square reciprocal rsqrt neg abs sqrt exp expm1 log log1p sin cos
+    erf sigmoid tanh maximum minimum clamp clamp_min clamp_max round floor ceil trunc sign sgn eq ne lt le
+    gt ge isnan isinf isposinf isneginf logical_and logical_or logical_xor logical_not bitwise_and
+    bitwise_or bitwise_xor bitwise_not where clone half int bool zeros_like ones_like full_like new_zeros
+    new_ones new_full fill zeros ones full scalar_tensor arange sum mean amax amin max.reduction_no_dim
+    min.reduction_no_dim any all var var_mean __getitem__ index_select gather index_put index_copy
+    slice_scatter select_scatter cat stack constant_pad_nd mm bmm addmm baddbmm matmul softmax log_softmax
+    logsumexp masked_fill tril triu nan_to_num addcmul addcdiv repeat mv
+""".split()
+LAYERS = """
+    relu silu gelu threshold hardtanh hardswish hardsigmoid leaky_relu elu softplus glu mse_loss embedding
+    linear layer_norm group_norm batch_norm rms_norm conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+    scaled_dot_product_attention
+""".split()
+NAMES = [*FUNCTIONS, *VIEWS, *(f"nn.functional.{name}" for name in LAYERS)]
 SAMPLES = 12 if IS_FULL_SCALE else 3
 
 

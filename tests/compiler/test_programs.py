@@ -73,7 +73,7 @@ def test_a_call_that_is_left_may_call_another_graph(graphs):
     call_inner.register_fake(torch.empty_like)
     inner(x := integers(8, 8))
     assert_exact(lambda x: (x @ x.t()).clamp(-1, 1) @ x + call_inner(x), x)
-    assert graphs.left == {"halfwise_tests.inner": "halfwise has no kernel for it"}
+    assert graphs.left == {"halfwise_tests.inner": "the back end has no rule for it"}
 
 
 def test_other_dtypes_and_sizes_that_depend_on_data_are_left(graphs):
@@ -126,6 +126,22 @@ def test_dropout_draws_what_eager_draws():
         torch.manual_seed(1)
         results.append(function(x))
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("how", ["causal", "masked", "one query"])
+def test_attention_with_dropout_is_native_and_matches_enable(how, dtype, graphs):
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, 0.25, how == "causal", enable_gqa=True)
+
+    shapes = [(2, 4, 1 if how == "one query" else 21, 16), *[(2, 2, 21, 16)] * 2]
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    mask, results = torch.rand(2, 1, 1, 21) < 0.8 if how == "masked" else None, []
+    for function in (compiled(attend), hw.enable()(attend)):
+        torch.manual_seed(1)
+        out = function(*inputs, mask)
+        results.append((out, *torch.autograd.grad(out, inputs, out)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert list(graphs.left) == ["bernoulli.p"]
 
 
 def swap(x, y):
@@ -242,4 +258,4 @@ def test_the_report_says_what_was_left_and_the_program_need_not_import_halfwise(
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == "176.0\n"
     assert re.search(r"\n  compiled graph +bfloat16 +2 ", done.stderr)
-    assert re.search(r"\n  cumsum +1  halfwise has no kernel for it\n", done.stderr)
+    assert re.search(r"\n  cumsum +1  the back end has no rule for it\n", done.stderr)

@@ -15,9 +15,11 @@ from .._backends.cpu import attention
 from .._backends.cpu.attention import Attention, launch
 from .._backends.operands import check_storages, unexpanded
 from .._backends.strides import contiguous_strides
+from .._internals import autograd
 from .._internals.dispatch import hide_from_dynamo
 from .._internals.interception import hidden_from_modes, profiled_as_products
-from . import fused
+from .._internals.tensors import TRACING_TENSOR_TYPES
+from . import fused, hooks, traced_attention
 
 
 class _DroppedAttention(torch.autograd.Function):
@@ -90,11 +92,15 @@ def with_dropout(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    if not 0 < dropout_p < 1:
-        return None
-    if not fused.can_fuse(query, key, value, attn_mask) or not torch.backends.cuda.math_sdp_enabled():
+    if not (0 < dropout_p < 1 and torch.backends.cuda.math_sdp_enabled()):
         return None
     if attn_mask is not None and attn_mask.requires_grad:
+        return None
+    if hooks.is_serving() and type(query) in TRACING_TENSOR_TYPES and not autograd.is_transformed():
+        if not enable_gqa and key.shape[1:2] != query.shape[1:2]:
+            return None
+        return traced_attention.with_dropout(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    if not fused.can_fuse(query, key, value, attn_mask):
         return None
     with hidden_from_modes():
         if attn_mask is not None and attn_mask.dtype is torch.bool:

@@ -46,6 +46,10 @@ def serving() -> Iterator[None]:
         _thread.is_serving = before
 
 
+def is_serving() -> bool:
+    return _thread.is_serving
+
+
 @dataclass(frozen=True, slots=True)
 class Handler:
     function: Function

@@ -1,4 +1,4 @@
-"""The `torch.compile` back end. Dynamo and AOTAutograd give it ATen graphs, which it turns into native runs."""
+"""The `torch.compile` back end. It turns the ATen graphs of Dynamo and AOTAutograd into native runs."""
 
 import collections
 import logging
@@ -76,7 +76,7 @@ def _sources(graph: fx.Graph) -> Sources:
                 of_tensors |= {
                     size: (place, operator.methodcaller(method, d)) for d, size in enumerate(sizes)
                 }
-            of_tensors[size_of(value.storage_offset())] = place, torch.Tensor.storage_offset
+            of_tensors[size_of(value.storage_offset())] = place, operator.methodcaller("storage_offset")
     return {
         size: source for size, source in (of_tensors | numbers).items() if getattr(size, "is_Symbol", False)
     }

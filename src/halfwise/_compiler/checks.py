@@ -73,7 +73,7 @@ def _conforming(
         return x
     if is_written or may_overlap_itself(shape, strides):
         raise RuntimeError(
-            f"halfwise: a graph that was compiled for a {dtype} tensor with strides {list(strides)} got {found}, "
-            f"with strides {list(x.stride())}"
+            f"halfwise: a graph that was compiled for a {dtype} tensor with strides {list(strides)} got "
+            f"{found}, with strides {list(x.stride())}"
         )
     return empty_on_cpu(shape, strides, dtype).copy_(x.detach())

@@ -60,6 +60,14 @@ def _var(*arguments: Any, **options: Any) -> Any:
     return results if results is NotImplemented else results[0]
 
 
+def _dropout(x: Tensor, p: Any, train: bool | None) -> Any:
+    """PyTorch still draws the mask, so that a seed drops what it drops in eager mode."""
+    if train is False or not (isinstance(p, float) and 0 < p < 1 and x.is_floating_point()):
+        return NotImplemented
+    kept = torch.bernoulli(x.new_empty(x.shape, dtype=torch.bool), 1 - p)
+    return x * kept * (1 / (1 - p)), kept
+
+
 def _where_it_fuses(decompose: Callable[..., Any]) -> Callable[..., Any]:
     """Elsewhere, as on a GPU, the whole operator is faster than its parts."""
 
@@ -77,6 +85,7 @@ def _where_it_fuses(decompose: Callable[..., Any]) -> Callable[..., Any]:
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {
         torch.ops.aten.native_layer_norm_backward.default: _layer_norm_backward,
+        torch.ops.aten.native_dropout.default: _dropout,
         torch.ops.aten.var_mean.correction: _var_mean,
         torch.ops.aten.var.correction: _var,
     }

@@ -27,7 +27,7 @@ _MOST_TERMS = 80
 class Rule(NamedTuple):
     """`lower(lowering, node, *args, **kwargs)` gives the node's value, or a buffer for each of its results.
 
-    It returns None if it has seen to the node's memory, and may raise `Unsupported` until it has added a step.
+    It gives None if it has seen to the node's memory. It may raise `Unsupported` until it has done that.
     """
 
     lower: Callable[..., Any]
@@ -96,10 +96,11 @@ class Lowering:
             if 0 in shapes[0] and not (may_write(node) or any(0 not in shape for shape in shapes[1:])):
                 self._pending[node] = number(0, shapes[0]).cast(traced(node).dtype)
                 return
-        if any(0 in shape for shape in shapes[: 1 if name_of(node) == "cat" else None]):
+        has_rule = rule is not _NO_RULE and traced(node) is not None
+        if any(0 in shape for shape in shapes[: None if has_rule and name_of(node) != "cat" else 1]):
             raise Unsupported("it has an empty tensor")
-        if rule is _NO_RULE or traced(node) is None:
-            raise Unsupported("halfwise has no kernel for it")
+        if not has_rule:
+            raise Unsupported("the back end has no rule for it")
         value = rule.lower(self, node, *node.args, **node.kwargs)
         self.positive.update(size for shape in shapes for size in shape if not isinstance(size, int))
         if isinstance(value, Buffer):
@@ -116,7 +117,9 @@ class Lowering:
         shape, strides = (tuple(map(typical, sizes)) for sizes in self.layout(node)[1:])
         if 0 not in shape and may_overlap_itself(shape, strides):
             raise Unsupported("its result overlaps itself")
-        if self._reads_storages and not (is_dense(shape, strides) and self._offset(node) == 0 or 0 in shape):
+        if self._reads_storages and not (
+            0 in shape or (is_dense(shape, strides) and self._offset(node) == 0)
+        ):
             raise Unsupported("as_strided may read the gaps in its result")
 
     def _should_store(self, node: fx.Node, value: Value) -> bool:
@@ -236,7 +239,7 @@ class Lowering:
         return target
 
     def to_update(self, base: fx.Node) -> Formula:
-        """Memory for the current node that holds `base`'s values. It is `base`'s own, if nothing needs those."""
+        """Memory for the current node, with `base`'s values. It is `base`'s own, if nothing needs those."""
         if self._may_overwrite(base):
             self._in_place_of[self.node] = base
             self._homes[self.node] = self.settle(base)

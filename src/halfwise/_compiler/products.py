@@ -1,11 +1,10 @@
 """The step of a matrix product. Its kernels are chosen once, so that new sizes compile nothing."""
 
-import torch
-
 from .._backends.cpu import chain, gemm
 from .._backends.cpu.gemm.arguments import Geometry
+from .._backends.cpu.isa import Isa
 from .formulas import Formula, Product
-from .sizes import symbols_in, typical
+from .sizes import Shape, symbols_in, typical
 from .steps import ABSENT, Step, recipe
 
 
@@ -13,7 +12,7 @@ def _geometry(product: Product, out_strides: tuple[int, ...]) -> Geometry:
     (batches, rows, columns), depth = product.matrices, product.a.shape[2]
     a, b = product.a.access.strides, product.b.access.strides
     addend = product.addend.access.strides if product.addend else (0, 0, 0)
-    return Geometry(1, batches, rows, columns, depth, 0, *a, 0, *b, 0, *out_strides, 0, *addend)
+    return Geometry._make((1, batches, rows, columns, depth, 0, *a, 0, *b, 0, *out_strides, 0, *addend))
 
 
 def _typical(g: Geometry) -> Geometry:
@@ -40,6 +39,6 @@ def step(product: Product, out: Formula) -> Step:
     return Step(recipe(_bind, choice, product.alpha, product.beta), (tuple(g),), operands)
 
 
-def _bind(choice: gemm.Choice, alpha: float, beta: float, g: torch.Size, *target: object) -> chain.Step:
-    launch = choice.bind(Geometry(*g), *target)  # type: ignore[arg-type]
+def _bind(choice: gemm.Choice, alpha: float, beta: float, g: Shape, isa: Isa, threads: int) -> chain.Step:
+    launch = choice.bind(Geometry(*g), isa, threads)
     return chain.Step((launch, (*map(chain.Operand, range(4)), 0, alpha, beta)))

@@ -51,7 +51,7 @@ class _RunPlan:
         )
         self._firsts = array("q", itertools.accumulate((len(step.operands) for step in run.steps), initial=0))
         offsets = [at.offset * at.buffer.layout.dtype.itemsize if at.buffer else 0 for at in operands]
-        self._offsets = Table(offsets, symbols)
+        self._offsets: Table[int] = Table(offsets, symbols)
 
         recipes = {step.bind: None for step in run.steps}
         binds, places = list(recipes), {bind: place for place, bind in enumerate(recipes)}
@@ -60,7 +60,7 @@ class _RunPlan:
         self._given = Table(
             [buffer.layout[1:] for buffer in given], symbols, lambda item: (*item, extent(*item))
         )
-        self._made = Table([buffer.layout[1:] for buffer in run.made], symbols)
+        self._made: Table[Any] = Table([buffer.layout[1:] for buffer in run.made], symbols)
         self._dtypes = [[buffer.layout.dtype for buffer in group] for group in (given, run.made)]
         self._itemsizes = [dtype.itemsize for dtype in self._dtypes[0]]
         self._written = [place for place, buffer in enumerate(given) if buffer in written]

@@ -43,8 +43,8 @@ def _before_rounding(node: Any) -> fx.Node | None:
 def return_views_of_inputs(graph: fx.Graph) -> None:
     """Where a program returns a view of an input that it has changed, take that view of the input itself.
 
-    The traced graph takes it of the input's new value. With symbolic sizes AOTAutograd then applies that view's
-    strides to the input, whose own may differ. And a new value that is returned cannot be computed in place.
+    The traced graph takes it of the input's new value. With symbolic sizes AOTAutograd then applies that
+    view's strides to the input, whose own may differ. And a returned value cannot be computed in place.
     """
     copies = {node.args[1]: node for node in graph.nodes if name_of(node) == "copy_"}
     (output,) = graph.find_nodes(op="output")
@@ -57,7 +57,7 @@ def return_views_of_inputs(graph: fx.Graph) -> None:
         with graph.inserting_before(output):
             return graph.node_copy(node, lambda each: base if each is node.args[0] else each)
 
-    output.args = fx.map_arg(output.args, redirected)  # type: ignore[assignment]
+    output.args = fx.map_arg(output.args, redirected)
 
 
 def share_repeated_heads(graph: fx.Graph) -> None:

@@ -5,8 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from .._backends.cpu import chain, fused
 from .._backends.cpu.fused import REDUCTIONS, Lanes, Nest, Pattern, Term
+from .._formats import HALF_DTYPES
 from .formulas import Access, Formula, apply, merged
 from .sizes import Shape, Size, typical
 
@@ -37,9 +40,8 @@ def _nothing(*target: object) -> chain.Step:
 
 def store(value: Formula, target: Formula, offsets: Formula | None = None) -> Step:
     """The step that writes a formula to a view of a buffer, at further offsets if any."""
-    if value.terms[-1] == Term("cast", (len(value.terms) - 2,), target.dtype) and target.dtype.itemsize == 2:
-        if target.dtype.is_floating_point:  # storing rounds anyway
-            value = replace(value, terms=value.terms[:-1])
+    if target.dtype in HALF_DTYPES and value.terms[-1] == Term("cast", (len(value.terms) - 2,), target.dtype):
+        value = replace(value, terms=value.terms[:-1])  # storing rounds anyway
     whole = apply("store", value, *([offsets] if offsets else []), detail=target.access)
     accesses, written = list(whole.accesses), target.access.strides
     dims = [dim for dim, size in enumerate(whole.shape) if size != 1]
@@ -60,7 +62,7 @@ def store(value: Formula, target: Formula, offsets: Formula | None = None) -> St
             pairs = zip((*strides, *inner), (*groups[0], *groups[1], *detail.inner), strict=True)
             arguments += [detail.offset] * (detail.buffer is None)
             arguments += [stride for known, stride in pairs if known is None]
-            detail = Pattern(detail.buffer.layout.dtype if detail.buffer else None, strides, inner)
+            detail = Pattern(detail.buffer.layout.dtype if detail.buffer else torch.int64, strides, inner)
         elif term.op in REDUCTIONS:
             arguments += detail
             detail = len(detail)

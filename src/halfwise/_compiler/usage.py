@@ -43,7 +43,7 @@ def tensors_of(node: fx.Node) -> Iterator[torch.Tensor]:
 
 
 def objection(x: torch.Tensor, symbols: Any = None) -> str | None:
-    """Why no kernel can take this tensor, if none can. Its sizes may hold only `symbols`, if those are given."""
+    """Why no kernel can take this tensor, if none can. Its sizes may hold only any `symbols` given."""
     if not x.is_cpu:
         return f"it has a tensor on {x.device.type}"
     if x.dtype not in DTYPES:
@@ -72,7 +72,10 @@ class Usage:
                 self.root[node] = self.root[base]
                 continue
             self.root[node] = node
-            fx.map_arg((node.args, node.kwargs), lambda x, node=node: self.readers[self.root[x]].append(node))
+            sources: list[fx.Node] = []  # with repeats
+            fx.map_arg((node.args, node.kwargs), sources.append)
+            for source in sources:
+                self.readers[self.root[source]].append(node)
 
         self.wanted: set[fx.Node] = set()  # in memory, by a node that is no formula
         self.shared: set[fx.Node] = set()  # by formulas that end in different kernels
@@ -91,20 +94,18 @@ class Usage:
         self.copied_back: dict[fx.Node, set[fx.Node]] = {}
         for node in graph.nodes:
             if name_of(node) == "copy_":
-                self._follow(node.args[1], lambda start, node=node: start is node.args[0], {node})
+                self._follow(node.args[1], node.args[0], {node})
 
-    def _follow(self, last: Any, is_start: Callable[[fx.Node], bool], overwriters: set[fx.Node]) -> None:
+    def _follow(self, last: Any, start: Any, overwriters: set[fx.Node]) -> None:
+        """`start` is the input, or the name and the arguments of a view of it."""
         scatters = []
         while name_of(last) in SCATTERS:
             scatters.append(last)
             last = last.args[0]
-        for node in scatters if is_start(last) else ():
+        for node in scatters if start in (last, (name_of(last), *last.args)) else ():
             self.copied_back[node] = overwriters
             if view := SCATTERS[name_of(node)]:  # its source may be a scatter into that very view
-                wanted = view, node.args[0], *node.args[2:]
-                self._follow(
-                    node.args[1], lambda x, w=wanted: (name_of(x), *x.args) == w, {node, *overwriters}
-                )
+                self._follow(node.args[1], (view, node.args[0], *node.args[2:]), {node, *overwriters})
 
     def is_read_after(self, root: fx.Node, node: fx.Node, but: Any = ()) -> bool:
         later = (each for each in self.readers[root] if self.position[each] > self.position[node])

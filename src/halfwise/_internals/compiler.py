@@ -17,7 +17,7 @@ from .operators import OpOverload
 __all__ = ["Max", "Min", "aot_autograd", "decomposition_table", "min_cut_rematerialization_partition"]
 
 # Takes a tensor, a shape and strides. It raises AssertionError unless every element lies where they say.
-assert_layout: Callable[..., object] = torch._C._dynamo.guards.assert_size_stride  # type: ignore[attr-defined]
+assert_layout: Callable[..., object] = torch._C._dynamo.guards.assert_size_stride
 without_torch_function: Any = torch._C.DisableTorchFunction
 # What a symbolic size's Python source may name.
 SIZE_NAMES = {"math": math, "torch": torch}

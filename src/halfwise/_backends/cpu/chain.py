@@ -44,12 +44,12 @@ class Step:
 
 
 class Arguments(NamedTuple):
-    """Each but `count` is an address. A table has a word for each item."""
+    """Each but `length` is an address. A table has a word for each item."""
 
     workspace: int
     scratch: int
     buffers: int  # the table of their addresses
-    count: int
+    length: int
     steps: int  # the table of their `words`
     first_operands: int  # for each step, its first place in the next two tables
     operand_buffers: int
@@ -61,7 +61,7 @@ def run_chain(job: Record, task: Value, scratch: Scratch, isa: Isa) -> None:
     """Run each step, until the status is no longer zero."""
     status, buffers = Pointer(job.workspace, I64), Pointer(job.buffers, I64)
     block = status + STATUS_BYTES // 8
-    for number in loop(0, job.count):
+    for number in loop(0, job.length):
         step, first = Pointer(Pointer(job.steps, I64)[number], I64), Pointer(job.first_operands, I64)[number]
         which, offsets = (Pointer(table, I64) + first for table in (job.operand_buffers, job.operand_offsets))
         read = Variable(1)

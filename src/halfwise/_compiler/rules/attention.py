@@ -1,7 +1,6 @@
 """PyTorch's flash attention and its backward pass, as steps of the attention kernels."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -12,15 +11,27 @@ from ..._backends.cpu.attention.arguments import Geometry, Variant
 from ..._backends.cpu.isa import Isa
 from ..._backends.cpu.native import Work, is_tuned
 from ..._internals.aten import ATTENTION, ATTENTION_BACKWARD
-from ..formulas import Buffer, Formula, Unsupported, load
+from ..formulas import Access, Buffer, Formula, Unsupported, load
 from ..lowering import Lowering, Rule
-from ..sizes import layout_of, symbols_in, typical
+from ..sizes import contiguous, layout_of, lie_alike, symbols_in, typical
 from ..steps import ABSENT, Step, recipe
-from ..usage import tensors_of, traced
+from ..usage import tensors_of
 from .operands import broadcast
 from .products import require_half
 
-_OPERANDS = [chain.Operand(number) for number in range(10)]
+_MATRIX_UNIT = "PyTorch is faster with this CPU's matrix unit"
+_OPERANDS = [chain.Operand(number) for number in range(11)]
+
+
+class _Call(NamedTuple):
+    query: fx.Node
+    key: fx.Node
+    value: fx.Node
+    mask: fx.Node | None
+    kept: fx.Node | None  # dropout's choice
+    causal: bool
+    scale: Any
+    p: float
 
 
 def _rows(low: Lowering, node: fx.Node) -> Formula:
@@ -29,41 +40,103 @@ def _rows(low: Lowering, node: fx.Node) -> Formula:
     return x if x.access.strides[3] == 1 or x.shape[3] == 1 else low.temporary(x)
 
 
-def _row_strides(*tensors: Formula) -> list[Any]:
-    return [stride for x in tensors for stride in x.access.strides[:3]]
+def _contiguous(low: Lowering, node: fx.Node) -> Formula:
+    x = low.stored(node)
+    return x if lie_alike(x.shape, x.access.strides, contiguous(x.shape)) else low.temporary(x)
 
 
-def _results(low: Lowering, node: fx.Node, rows: int) -> list[Formula]:
+def _row_strides(*tensors: Formula) -> tuple[Any, ...]:
+    return tuple(stride for x in tensors for stride in x.access.strides[:3])
+
+
+def _results(node: fx.Node) -> list[Formula]:
     results = [load(Buffer(layout_of(x))) for x in tensors_of(node)]
-    if any(x.access.strides[3] != 1 and x.shape[3] != 1 for x in results[:rows]):
+    if any(len(x.shape) == 4 and x.access.strides[3] != 1 and x.shape[3] != 1 for x in results):
         raise Unsupported("its result's rows are not contiguous")
     return results
 
 
 def _describe(
-    low: Lowering, inputs: Sequence[fx.Node], mask: fx.Node | None, out: Formula, causal: bool, scale: Any
-) -> tuple[Variant, float, Geometry, list[Any]]:
-    """The variant, the scale, the geometry, and the operands that `Inputs` starts with."""
-    dtype = require_half(*inputs)
-    query, key, value = (_rows(low, each) for each in inputs)
+    low: Lowering, call: _Call, out: Formula
+) -> tuple[tuple[Variant, float, float], Geometry, list[Access]]:
+    """The variant and the two scales, the geometry, and the addresses of `Inputs`."""
+    dtype = require_half(*call[:3])
+    query, key, value = (_rows(low, each) for each in call[:3])
     (batch, heads, queries, width), (_, key_heads, keys, _) = query.shape, key.shape
-    if symbols_in((heads, key_heads, width)) or isinstance(scale, fx.Node) or heads % key_heads:
-        raise Unsupported("its heads or its scale vary")
-    low.assume_equal((*key.shape, *value.shape), (batch, key_heads, keys, width) * 2)
-    added = mask and broadcast(low, low.stored(mask), (batch, heads, queries, keys))
-    if added and (causal or added.dtype not in (dtype, torch.float32)):
+    if symbols_in((heads, key_heads, width)) or fx.Node in (type(call.scale), type(call.p)):
+        raise Unsupported("its heads or its scale are known only at the call")
+    low.assume_equal((*key.shape, *value.shape, heads % key_heads), (*(batch, key_heads, keys, width) * 2, 0))
+    low.assume_equal(out.shape, query.shape)
+    scores = (batch, heads, queries, keys)
+    mask = broadcast(low, low.stored(call.mask), scores) if call.mask else None
+    if mask and (call.causal or mask.dtype not in (dtype, torch.float32)):
         raise Unsupported("its mask is not valid")
-    mask_strides = added.access.strides if added else (0, 0, 0, 0)
-    variant = Variant(dtype, added and added.dtype, bool(added) and mask_strides[3] != 1 and keys != 1, False)
+    kept = _contiguous(low, call.kept) if call.kept else None
+    low.assume_equal(kept.shape if kept else scores, scores)
+    mask_strides = mask.access.strides if mask else (0, 0, 0, 0)
+    is_strided = mask is not None and mask_strides[3] != 1 and keys != 1
+    variant = Variant(dtype, mask.dtype if mask else None, is_strided, kept is not None)
     strides = (*_row_strides(query, key, value, out), *mask_strides)
-    g = Geometry(heads, heads // key_heads, queries, keys, width, int(causal), *strides)
-    operands = [query.access, key.access, value.access, added.access if added else ABSENT, out.access]
-    return variant, width**-0.5 if scale is None else float(scale), g, operands
+    g = Geometry(heads, heads // key_heads, queries, keys, width, int(call.causal), *strides)
+    scale = width**-0.5 if call.scale is None else float(call.scale)
+    operands = [x.access if x else ABSENT for x in (query, key, value, mask, kept, out)]
+    return (variant, scale, 1 / (1 - call.p)), g, operands
 
 
-def _attention(
-    low: Lowering,
-    node: fx.Node,
+def _forward(low: Lowering, node: fx.Node, call: _Call) -> list[Buffer | None]:
+    out, logsumexp = _results(node)
+    settings, g, operands = _describe(low, call, out)
+    bind = recipe(_bind, *settings, few_queries.suits(g._replace(queries=typical(g.queries))))
+    sizes = (out.shape[0], tuple(g), _row_strides(logsumexp))
+    low.driver.add(Step(bind, sizes, (*operands, logsumexp.access)))
+    return [out.access.buffer, logsumexp.access.buffer]
+
+
+def _bind(
+    variant: Variant,
+    scale: float,
+    kept_scale: float,
+    few: bool,
+    batch: int,
+    g: Any,
+    strides: Any,
+    *target: Any,
+) -> chain.Step:
+    bound = launch.bind_forward(batch, Geometry(*g), strides, variant, few, *target)
+    return chain.Step((bound, (*_OPERANDS[:6], scale, kept_scale, _OPERANDS[6])))
+
+
+def _backward(
+    low: Lowering, node: fx.Node, grad: fx.Node, out: fx.Node, logsumexp: fx.Node, call: _Call
+) -> list[Buffer | None]:
+    dtypes = [low.layout(each).dtype for each in (grad, out, logsumexp)]
+    if dtypes != [dtype := require_half(call.query), torch.float32 if call.kept else dtype, torch.float32]:
+        raise Unsupported("its dtypes do not match")
+    shape, results = low.layout(call.query).shape, _results(node)
+    tensors = (_rows(low, grad), _rows(low, logsumexp) if call.kept else low.stored(logsumexp), *results)
+    low.assume_equal((*tensors[0].shape, *tensors[1].shape[:3]), (*shape, *shape[:3]))
+    settings, g, operands = _describe(low, call, _rows(low, out))
+    sizes = (shape[0], tuple(g), _row_strides(*tensors))
+    low.driver.add(Step(recipe(_bind_backward, *settings), sizes, (*operands, *(x.access for x in tensors))))
+    return [x.access.buffer for x in results]
+
+
+def _bind_backward(
+    variant: Variant,
+    scale: float,
+    kept_scale: float,
+    batch: int,
+    g: Any,
+    strides: Any,
+    isa: Isa,
+    threads: int,
+) -> chain.Step:
+    partition, schedule = gradients.cut(batch, Geometry(*g), threads, isa, whole_groups=True)
+    bound = gradients.differentiate.bind(schedule, (0, 0, *strides, *g, *partition), isa, variant)
+    return chain.Step((bound, (*_OPERANDS[:6], scale, kept_scale, *_OPERANDS[6:])))
+
+
+def _flash_call(
     query: fx.Node,
     key: fx.Node,
     value: fx.Node,
@@ -72,68 +145,37 @@ def _attention(
     *,
     attn_mask: fx.Node | None = None,
     scale: Any = None,
-) -> list[Any]:
-    batch, _, queries, _ = low.layout(query).shape
-    dtype = require_half(query)
-    if dropout_p or (is_tuned(Work.ATTENTION, dtype) and (typical(queries) > 4 or is_causal)):
-        raise Unsupported("it has dropout" if dropout_p else "PyTorch is faster with this CPU's matrix unit")
-    out, logsumexp = _results(low, node, rows=1)
-    variant, scale, g, operands = _describe(low, (query, key, value), attn_mask, out, is_causal, scale)
-    bind = recipe(_bind, variant, scale, few_queries.suits(g._replace(queries=typical(queries))))
-    low.driver.add(Step(bind, (batch, tuple(g), logsumexp.access.strides), (*operands, logsumexp.access)))
-    return [out.access.buffer, logsumexp.access.buffer]
+) -> _Call:
+    if dropout_p:
+        raise Unsupported("it has dropout")
+    return _Call(query, key, value, attn_mask, None, is_causal, scale, 0.0)
 
 
-def _bind(
-    variant: Variant, scale: float, few: bool, batch: int, g: Any, strides: Any, isa: Isa, threads: int
-) -> chain.Step:
-    bound = launch.bind_forward(batch, Geometry(*g), strides, variant, few, isa, threads)
-    return chain.Step((bound, (*_OPERANDS[:4], 0, _OPERANDS[4], scale, 1.0, _OPERANDS[5])))
+def _flash(low: Lowering, node: fx.Node, *arguments: Any, **options: Any) -> list[Buffer | None]:
+    call = _flash_call(*arguments, **options)
+    has_few_queries = typical(low.layout(call.query).shape[2]) <= 4 and not call.causal
+    if is_tuned(Work.ATTENTION, require_half(call.query)) and not has_few_queries:
+        raise Unsupported(_MATRIX_UNIT)
+    return _forward(low, node, call)
 
 
-def _attention_backward(
-    low: Lowering,
-    node: fx.Node,
-    grad: fx.Node,
-    query: fx.Node,
-    key: fx.Node,
-    value: fx.Node,
-    out: fx.Node,
-    logsumexp: fx.Node,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: fx.Node | None = None,
-    scale: Any = None,
-) -> list[Any]:
-    if dropout_p or is_tuned(Work.ATTENTION, require_half(grad, query, out)):
-        raise Unsupported("it has dropout" if dropout_p else "PyTorch is faster with this CPU's matrix unit")
-    if traced(logsumexp).dtype is not torch.float32:
-        raise Unsupported("its statistics are not float32")
-    shape, results = low.layout(query).shape, _results(low, node, rows=3)
-    tensors = (_rows(low, grad), low.stored(logsumexp), *results)
-    low.assume_equal(
-        (*tensors[0].shape, *tensors[1].shape, *low.layout(out).shape), (*shape, *shape[:3], *shape)
-    )
-    variant, scale, g, operands = _describe(
-        low, (query, key, value), attn_mask, _rows(low, out), is_causal, scale
-    )
-    sizes = (shape[0], tuple(g), tuple(_row_strides(*tensors)))
-    low.driver.add(
-        Step(recipe(_bind_backward, variant, scale), sizes, (*operands, *(x.access for x in tensors)))
-    )
-    return [x.access.buffer for x in results]
-
-
-def _bind_backward(
-    variant: Variant, scale: float, batch: int, g: Any, strides: Any, isa: Isa, threads: int
-) -> chain.Step:
-    partition, schedule = gradients.cut(batch, Geometry(*g), threads, isa, whole_groups=True)
-    bound = gradients.differentiate.bind(schedule, (0, 0, *strides, *g, *partition), isa, variant)
-    return chain.Step((bound, (*_OPERANDS[:4], 0, _OPERANDS[4], scale, 1.0, *_OPERANDS[5:])))
+def _flash_backward(low: Lowering, node: fx.Node, *arguments: Any, **options: Any) -> list[Buffer | None]:
+    grad, query, key, value, out, logsumexp, *settings = arguments
+    if is_tuned(Work.ATTENTION, require_half(query)):
+        raise Unsupported(_MATRIX_UNIT)
+    return _backward(low, node, grad, out, logsumexp, _flash_call(query, key, value, *settings, **options))
 
 
 RULES = {
-    ATTENTION.__name__.removesuffix(".default"): Rule(_attention, fuses=False),
-    ATTENTION_BACKWARD.__name__.removesuffix(".default"): Rule(_attention_backward, fuses=False),
+    ATTENTION.__name__.removesuffix(".default"): Rule(_flash, fuses=False),
+    ATTENTION_BACKWARD.__name__.removesuffix(".default"): Rule(_flash_backward, fuses=False),
+    "halfwise_graph.dropped_attention": Rule(
+        lambda low, node, *call: _forward(low, node, _Call(*call)), False
+    ),
+    "halfwise_graph.dropped_attention_backward": Rule(
+        lambda low, node, grad, out, logsumexp, *call: _backward(
+            low, node, grad, out, logsumexp, _Call(*call)
+        ),
+        fuses=False,
+    ),
 }

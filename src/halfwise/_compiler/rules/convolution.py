@@ -27,7 +27,7 @@ def _settings(
     shape = low.layout(x).shape
     if symbols_in((filters, shape[1])) or any(isinstance(each, fx.Node) for each in _numbers(flat)):
         raise Unsupported("its filters or its settings vary")
-    described = describe(tuple(map(typical, shape)), filters, Settings(*flat))
+    described = describe(tuple(map(typical, shape)), filters, Settings._make(flat))
     if described is None:
         raise Unsupported("its shapes do not match")
     kinds = kinds_of_work(filters, described[1])
@@ -80,7 +80,7 @@ def _convolution(
 ) -> Buffer:
     require_half(x, weight, bias)
     settings = _settings(low, x, weight, given, (True, False, False))
-    added = bias and low.stored(bias)
+    added = low.stored(bias) if bias else None
     if added:
         if len(added.shape) != 1:
             raise Unsupported("its shapes do not match")
@@ -109,8 +109,8 @@ def _convolution_backward(
         gradients[1] = _add(low, passes.weight_gradient, settings, *pair, results[1])
     if wanted[2]:
         total = upstream.reduced("sum", [0, *range(2, len(upstream.shape))])
-        gradients[2] = Buffer(layout_of(results[2]))
-        low.store(total.picked(total.shape[1:2], [1]), load(gradients[2]))
+        gradients[2] = buffer = Buffer(layout_of(results[2]))
+        low.store(total.picked(total.shape[1:2], [1]), load(buffer))
     return gradients
 
 

@@ -10,7 +10,7 @@ from ..formulas import Formula, Pieces, Product
 from ..lowering import Lowering
 from ..sizes import Shape, typical
 
-# One thread takes a whole row after its reductions. Fewer rows than this, if they are long, would idle others.
+# One thread takes a whole row after its reductions. So few rows, if they are long, would idle others.
 _FEW_ROWS, _LONG_ROW = 16, 1 << 14
 
 

@@ -61,9 +61,9 @@ def epilogue(low: Lowering, node: fx.Node) -> Product | None:
         if not is_sum:
             return replace(product, activation=name)
         other = low.formula(others[0])
-        if other.is_stored and other.dtype is dtype:
-            if addend := broadcast(low, other, shape).reshaped(product.matrices):
-                return replace(product, addend=addend, beta=1.0)
+        is_readable = other.is_stored and other.dtype is dtype
+        if is_readable and (addend := broadcast(low, other, shape).reshaped(product.matrices)):
+            return replace(product, addend=addend, beta=1.0)
     return None
 
 

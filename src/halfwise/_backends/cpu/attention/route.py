@@ -90,7 +90,7 @@ def checked(
     scale: float | None,
 ) -> Attention | None:
     """The call as the kernels take it, or None unless it is half, valid and not empty."""
-    if not _is_valid_half(query, key, value, mask) or (is_causal and mask is not None):
+    if not is_valid_half(query, key, value, mask) or (is_causal and mask is not None):
         return None
     check_storages(query, key, value, mask)
     # A lazy zero tensor, or one from a hook on saved tensors, has other strides. PyTorch would misread it.
@@ -100,7 +100,7 @@ def checked(
     return Attention(query, key, value, mask, is_causal, _scale(query, scale))
 
 
-def _is_valid_half(
+def is_valid_half(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None
 ) -> bool:
     dtype = query.dtype

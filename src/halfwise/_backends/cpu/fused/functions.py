@@ -179,6 +179,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 # Those that take many times as long as an addition.
 COSTLY = frozenset(
-    ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf")
-    + ("sigmoid", "tanh", "silu", "gelu", "silu_backward", "gelu_backward")
+    "sqrt exp expm1 log log1p sin cos erf sigmoid tanh silu gelu silu_backward gelu_backward".split()
 )

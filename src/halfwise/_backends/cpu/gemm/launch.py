@@ -142,7 +142,7 @@ def bind(
     threads: int,
     built_for: Geometry | None = None,
 ) -> Launch:
-    """A route's kernel, scheduled for `g`. It may be compiled for more rows, and other columns, than that has."""
+    """A route's kernel, scheduled for `g`. It may be built for more rows, and other columns."""
     rows, columns = (built_for or g).rows, (built_for or g).columns
     partition, schedule = cut(g._replace(rows=rows), chosen, threads, target)
     arguments = (*g, *partition)

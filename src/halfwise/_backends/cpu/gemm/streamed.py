@@ -10,7 +10,6 @@ from ..isa import Isa
 from ..jit import (
     F32,
     Matrix,
-    Number,
     Pointer,
     Record,
     Scratch,
@@ -76,16 +75,16 @@ def _add_tile(a: Pointer, b: Block, sums: Matrix, isa: Isa, *, rows: int) -> Non
         for line, row in pairs if len(vectors) <= width else sorted(pairs, key=lambda pair: pair[1]):
             tile[line][row].value = fma(weights[line].splat(lanes), vectors[row], tile[line][row].value)
 
-    def run_at(k: Number) -> Pointer:
+    def run_at(k: Value) -> Pointer:
         return wide + (k & RUN) * width
 
-    def widen(k: Number) -> None:
+    def widen(k: Value) -> None:
         for line, start in enumerate(lines):
             (run_at(k) + line * RUN).store((start + k).load(RUN))
 
     whole = b.depth & -RUN
     with when(whole > 0):
-        widen(0)
+        widen(constant(0))
     for k in loop(0, whole, RUN):
         with when(k + RUN < whole):
             widen(k + RUN)
@@ -99,8 +98,8 @@ def _add_tile(a: Pointer, b: Block, sums: Matrix, isa: Isa, *, rows: int) -> Non
         step(k, [start[k] for start in lines])
 
     for line, totals in enumerate(tile):
-        for row, total in enumerate(totals):
-            (wide + (line * rows + row * lanes)).store(total.value)
+        for vector, total in enumerate(totals):
+            (wide + (line * rows + vector * lanes)).store(total.value)
     for row in loop(0, rows):
         for line in range(width):
             sums.at(row, line).store(sums.at(row, line).load() + wide[row + line * rows])

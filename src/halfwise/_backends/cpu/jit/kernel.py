@@ -43,7 +43,7 @@ class Schedule(NamedTuple):
 class Code(NamedTuple):
     """One variant of a kernel, as a C function of a launch's block."""
 
-    entry: Callable[[bytes], int]
+    entry: Any  # takes bytes, and returns 0 on success
     formats: str  # of the arguments, for `struct`
 
 
@@ -96,7 +96,7 @@ def _offsets(floats: Any) -> list[int]:
 
 
 class Kernel:
-    """A kernel's source, and the variants of it that have been compiled. `fields` gives a variant's arguments."""
+    """A kernel's source, and its compiled variants. `fields` gives a variant's arguments."""
 
     def __init__(self, emit: Callable[..., None], fields: Callable[..., dict[str, ir.Type]]) -> None:
         self._emit, self._fields = emit, fields
