@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.audit import peak_allocated
+from halfwise._backends.cpu.fused.loops import fused
 from halfwise._backends.cpu.jit import Kernel, Launch, compiler
 from halfwise._compiler import memory
 from tests.compiler.harness import assert_exact, compiled, doubled, error, integers
@@ -50,9 +52,20 @@ def test_a_run_is_one_native_call_on_a_few_reused_buffers(monkeypatch):
     assert torch.equal(first, -third)
 
 
-def test_equal_kernels_are_compiled_once_and_found_on_disk(monkeypatch, tmp_path):
-    from halfwise._backends.cpu.fused.loops import fused
+def test_backward_frees_saved_tensors_as_it_goes():
+    def function(x, weights):
+        for weight in weights:
+            x = (x @ weight).tanh()
+        return x
 
+    weights = [(torch.randn(2048, 2048) / 64).bfloat16().requires_grad_() for _ in range(8)]
+    x = torch.randn(2048, 2048).bfloat16()
+    _, peak = peak_allocated(lambda: compiled(function)(x, weights).sum().backward())
+    # Held together, the saved activations and the gradients would take 16 of these, and temporaries 3 more.
+    assert peak < 16 * x.nbytes
+
+
+def test_equal_kernels_are_compiled_once_and_found_on_disk(monkeypatch, tmp_path):
     def function(x):
         for scale in range(2, 9):
             x = (x * scale - x.amin(1, keepdim=True)).cumsum(1).sin()
@@ -85,8 +98,8 @@ def test_new_sizes_compile_nothing(monkeypatch, graphs):
     function = compiled(step)
     check(3, 5, 7)
     monkeypatch.setattr(Kernel, "_load", None)
-    for kernel_sizes in [(2, 2, 2), (2, 3, 300), (7, 9, 33), (4, 40, 3), (2, 8, 64), (3, 7, 1000)]:
-        check(*kernel_sizes)
+    for sizes in [(2, 2, 2), (2, 3, 300), (7, 9, 33), (4, 40, 3), (2, 8, 64), (3, 7, 1000)]:
+        check(*sizes)
     assert graphs.runs == [1]
 
 

@@ -176,6 +176,47 @@ def test_a_returned_view_of_a_changed_input_has_that_input_s_strides():
     assert assert_exact(function, x, torch.tensor([3]), dynamic=True).data_ptr() == x[:, 1:].data_ptr()
 
 
+def test_inputs_that_overlap_only_at_a_later_call():
+    function, whole = compiled(lambda x, y: x.copy_(y * 2)), torch.arange(300.0)
+    function(torch.zeros(99), torch.zeros(99))
+    function(whole[1:100], whole[:99])
+    assert torch.equal(whole[1:100], torch.arange(99.0) * 2)
+    function(whole[100:199], whole[199:298])
+    assert torch.equal(whole[100:199], torch.arange(199.0, 298) * 2)
+
+
+DERIVED_SIZES = {
+    "a difference": lambda a, b, w: w @ (a[: len(a) - len(b) + 1].t().contiguous() * 2),
+    "as the depth": lambda a, b, w: a[len(b) :].t().clamp(0, 1) @ a[len(b) :].clamp(-1, 0) * 0.25,
+    "a small quotient": lambda a, b, w: F.linear(a[: len(a) // 600], w) + 1,
+    "past a long prefix": lambda a, b, w: F.linear(a[None, 1024:], w),
+    "a divisor": lambda a, b, w: (a[: 2 * (len(b) - 1)].reshape(-1, len(b) - 1) * 2).sum(0),
+}
+
+
+@pytest.mark.parametrize("name", DERIVED_SIZES)
+def test_sizes_that_follow_from_symbols(name, graphs):
+    for rows, others in ((1300, 5), (1900, 9)):
+        a = integers(rows, 24) * (torch.rand(rows, 1) < 0.2)
+        assert_exact(DERIVED_SIZES[name], a, integers(others), integers(19, 24), dynamic=True)
+    assert not graphs.left
+
+
+def test_repeated_heads_with_gaps_keep_their_copy():
+    def attend(query, key):
+        key = key.mT[:, :, None].expand(1, 2, 2, 7, 8).reshape(1, 4, 7, 8)
+        return F.scaled_dot_product_attention(query, key, key)
+
+    inputs = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 8, 7)
+    torch.testing.assert_close(compiled(attend)(*inputs), attend(*inputs))
+
+
+def test_a_jagged_tensor():
+    x = torch.nested.nested_tensor([integers(2, 4), integers(3, 4)], layout=torch.jagged)
+    found = compiled(lambda x, w: F.linear(x, w).relu() * 2)(x, weight := integers(4, 4))
+    assert torch.equal(found.values(), F.linear(x.values(), weight).relu() * 2)
+
+
 def test_a_copy_on_write_input_leaves_its_twin_alone():
     twin = integers(50)
     before, x = twin.clone(), twin._lazy_clone()
@@ -209,8 +250,10 @@ def test_a_size_that_becomes_zero(graphs):
 def test_a_bad_index_raises(use, index):
     function, x, indices = compiled(use), integers(5, 5), torch.zeros(20, dtype=torch.long)
     indices[11] = index
+    before = x.clone()
     with pytest.raises(IndexError, match=f"index {index} is out of bounds for a dimension of size 5"):
         function(x, indices)
+    assert torch.equal(x, before)
     assert torch.equal(function(x.clone(), indices % 5), use(x.clone(), indices % 5))
 
 

@@ -23,6 +23,7 @@ if __name__ == "__main__":
     layers = torch.nn.Conv1d(4, 4, 3), torch.nn.LayerNorm(62), torch.nn.Linear(62, 8), hw.nn.MLP([8, 8])
     model, x = torch.nn.Sequential(*layers).half(), torch.randn(32, 4, 64).half()
     output = hw.special.i0(model(x))
+    torch.testing.assert_close(torch.compile(model, backend="halfwise")(x), model(x), rtol=0, atol=0.01)
     output.sum().backward()
     torch.testing.assert_close(output.double(), torch.i0(model.double()(x.double())), rtol=0.02, atol=0)
 """

@@ -1,6 +1,7 @@
 """The `torch.compile` back end. It turns the ATen graphs of Dynamo and AOTAutograd into native runs."""
 
 import collections
+import functools
 import logging
 import operator
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
     switch.install_hooks()
     compile_ = aot_autograd(
         fw_compiler=_compile,
+        bw_compiler=functools.partial(_compile, is_backward=True),
         inference_compiler=_compile_inference,
         partition_fn=rewrites.partition,
         decompositions=decompositions(),
@@ -45,16 +47,19 @@ def _compile_inference(module: fx.GraphModule, example_inputs: Sequence[Any]) ->
     return _compile(module, example_inputs)
 
 
-def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Program:
+def _compile(module: fx.GraphModule, example_inputs: Sequence[Any], is_backward: bool = False) -> Program:
     sources = _sources(module.graph)
-    lowering = Lowering(module.graph, list(sources), RULES)
+    lowering = Lowering(module.graph, list(sources), RULES, is_backward)
     runs, left = (
         lowering.driver.runs,
         collections.Counter((name_of(node), why) for node, why in lowering.left),
     )
     steps = sum(len(run.steps) for run in runs)
     _log.info(
-        "a graph has %d steps in %d native runs, and %d calls left to PyTorch", steps, len(runs), left.total()
+        "compiled a graph; steps: %d, native runs: %d, calls left to PyTorch: %d",
+        steps,
+        len(runs),
+        left.total(),
     )
     for (name, reason), count in left.most_common():
         _log.info(
@@ -69,7 +74,7 @@ def _sources(graph: fx.Graph) -> Sources:
     numbers: Sources = {}
     of_tensors: Sources = {}
     for place, value in enumerate(map(traced, graph.find_nodes(op="placeholder"))):
-        if isinstance(value, torch.SymInt):
+        if isinstance(value, torch.SymInt) and not value.node.is_nested_int():
             numbers[size_of(value)] = place, int
         elif isinstance(value, torch.Tensor) and not objection(value):
             for method, sizes in zip(("size", "stride"), layout_of(value)[1:], strict=True):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.operands import check_storages
-from .._backends.strides import lie_alike, may_overlap_itself
+from .._backends.operands import address, check_storages
+from .._backends.strides import extent, lie_alike, may_overlap_itself
 from .._internals.compiler import assert_layout, without_torch_function
 from .._internals.tensors import empty_on_cpu, is_lazy_zero, storage_address
 
@@ -36,7 +36,7 @@ def addresses_of(tensors: list[Tensor], expected: Expected) -> list[int]:
             for place, tensor in enumerate(tensors):
                 layout = expected.shapes[place], expected.strides[place], expected.dtypes[place]
                 tensors[place] = _conforming(tensor, *layout, is_written=place in expected.written)
-            addresses = [storage_address(x) + x.storage_offset() * x.itemsize for x in tensors]  # type: ignore[misc]
+            addresses = list(map(address, tensors))
     return addresses
 
 
@@ -77,3 +77,24 @@ def _conforming(
             f"{found}, with strides {list(x.stride())}"
         )
     return empty_on_cpu(shape, strides, dtype).copy_(x.detach())
+
+
+def overlap(inputs: list[Any], written: Sequence[int], others: Sequence[int]) -> bool:
+    """Whether an input that a graph writes may share memory with another. No guard of Dynamo's asks that."""
+    starts = [storage_address(inputs[place]) for place in written]
+    other_starts = map(storage_address, map(inputs.__getitem__, others))
+    if len(set(starts)) == len(starts) and set(starts).isdisjoint(other_starts):
+        return False
+    reach = {False: 0, True: 0}  # the furthest end so far, of those that are read and those that are written
+    spans = (
+        (*_span(inputs[place]), place in written) for place in (*written, *others) if inputs[place].numel()
+    )
+    for start, end, is_written in sorted(spans):
+        if start < (max(reach.values()) if is_written else reach[True]):
+            return True
+        reach[is_written] = max(reach[is_written], end)
+    return False
+
+
+def _span(x: Tensor) -> tuple[int, int]:
+    return address(x), address(x) + x.itemsize * extent(x.shape, x.stride())

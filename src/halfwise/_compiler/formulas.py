@@ -68,13 +68,21 @@ class Formula:
         return self.terms[0].detail
 
     @property
+    def buffer(self) -> Buffer:
+        return self.terms[0].detail.buffer
+
+    @property
+    def looks_up(self) -> bool:
+        return any(term.op == "checked" for term in self.terms)
+
+    @property
     def reduces(self) -> bool:
         return any(term.op in REDUCTIONS for term in self.terms)
 
     @property
     def is_cheap(self) -> bool:
-        costly = any(term.op in COSTLY or term.op == "checked" for term in self.terms)
-        return len(self.terms) <= _CHEAP_TERMS and not (costly or self.reduces)
+        is_costly = self.looks_up or self.reduces or any(term.op in COSTLY for term in self.terms)
+        return len(self.terms) <= _CHEAP_TERMS and not is_costly
 
     def dims_of_terms(self) -> list[frozenset[int]]:
         """The dimensions along which each term changes."""

@@ -11,13 +11,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._backends.strides import is_dense, may_overlap_itself
+from .._backends.strides import may_overlap_itself
 from .._internals.compiler import may_write, name_of
 from .._internals.operators import UNDECLARED_VIEWS, OpOverload
 from . import products, steps, views
 from .driver import Driver
-from .formulas import Access, Buffer, Formula, Pieces, Product, Unsupported, Value, load, number
-from .sizes import Layout, Shape, Size, contiguous, layout_of, lie_alike, same, size_of, symbols_in, typical
+from .formulas import Buffer, Formula, Pieces, Product, Unsupported, Value, load, number
+from .sizes import (
+    Layout,
+    Shape,
+    Size,
+    contiguous,
+    is_provably_dense,
+    layout_of,
+    lie_alike,
+    same,
+    size_of,
+    symbols_in,
+    typical,
+)
 from .usage import Usage, is_item, is_number, is_tensor, tensors_of, traced
 
 # A longer formula is stored, which bounds a kernel's compile time and the registers that it spills.
@@ -35,7 +47,9 @@ class Rule(NamedTuple):
 
 
 class Lowering:
-    def __init__(self, graph: fx.Graph, symbols: Sequence[Any], rules: Mapping[str, Rule]) -> None:
+    def __init__(
+        self, graph: fx.Graph, symbols: Sequence[Any], rules: Mapping[str, Rule], is_backward: bool
+    ) -> None:
         self._symbols, self._rules = set(symbols), rules
         self.usage = Usage(graph, self._symbols, lambda node: rules.get(name_of(node), _NO_RULE).fuses)
         inputs = graph.find_nodes(op="placeholder")
@@ -45,28 +59,30 @@ class Lowering:
         self.zero: set[Size] = set()
         self.written: set[Buffer] = set()  # inputs that steps write to
 
-        self._pending: dict[fx.Node, Value] = {}
-        self._homes: dict[fx.Node, Formula] = {}  # nodes that are in memory, with their traced strides
+        self.pending: dict[fx.Node, Value] = {}  # nodes that are not computed yet
+        self.homes: dict[fx.Node, Formula] = {}  # nodes that are in memory, with their traced strides
         self._results: dict[fx.Node, Sequence[Buffer | None]] = {}
         self._sizes: dict[fx.Node, Size] = {}
         self._copies: dict[fx.Node, Any] = {}  # in the driver
-        self._in_place_of: dict[fx.Node, fx.Node] = {}
-        self._aliased: set[Buffer | None] = set()  # PyTorch may have returned a view of these
+        self.in_place_of: dict[fx.Node, fx.Node] = {}  # nodes that have overwritten another
+        self.aliased: set[Buffer] = set()  # PyTorch may have returned a view of these
         self._reads_storages = any("as_strided" in name_of(node) for node in graph.nodes)
         self.layout = functools.cache(lambda node: layout_of(traced(node)))
 
         for node, copy in zip(inputs, self.driver.inputs, strict=True):
             self._receive(node, copy)
+        ends = self.usage.places_to_free_inputs() if is_backward else set()
         for node in graph.nodes:
-            self.node = node
             if node.op != "placeholder" and self.usage.root[node] is node:
                 self._visit(node)
+            if node in ends:
+                self.driver.end_run()
 
     def _visit(self, node: fx.Node) -> None:
         sources = node.all_input_nodes
         if is_item(node) and sources[0] in self._results:
             if buffer := self._results[sources[0]][node.args[1]]:  # type: ignore[index]
-                self._homes[node] = load(buffer)
+                self.homes[node] = load(buffer)
             else:
                 self._copies[node] = None
         elif node.op == "output":
@@ -94,7 +110,7 @@ class Lowering:
         if is_tensor(node) and rule.fuses:
             self._check_room(node)
             if 0 in shapes[0] and not (may_write(node) or any(0 not in shape for shape in shapes[1:])):
-                self._pending[node] = number(0, shapes[0]).cast(traced(node).dtype)
+                self.pending[node] = number(0, shapes[0]).cast(traced(node).dtype)
                 return
         has_rule = rule is not _NO_RULE and traced(node) is not None
         if any(0 in shape for shape in shapes[: None if has_rule and name_of(node) != "cat" else 1]):
@@ -104,22 +120,22 @@ class Lowering:
         value = rule.lower(self, node, *node.args, **node.kwargs)
         self.positive.update(size for shape in shapes for size in shape if not isinstance(size, int))
         if isinstance(value, Buffer):
-            self._homes[node] = load(value)
+            self.homes[node] = load(value)
         elif isinstance(value, list):
             self._results[node] = value
         elif value is not None:
-            self._pending[node] = value
+            self.pending[node] = value
             if self._should_store(node, value):
                 self.settle(node)
 
     def _check_room(self, node: fx.Node) -> None:
         """A functional `copy` or scatter keeps its first argument's strides and offset, whatever they are."""
-        shape, strides = (tuple(map(typical, sizes)) for sizes in self.layout(node)[1:])
-        if 0 not in shape and may_overlap_itself(shape, strides):
-            raise Unsupported("its result overlaps itself")
-        if self._reads_storages and not (
-            0 in shape or (is_dense(shape, strides) and self._offset(node) == 0)
-        ):
+        _, shape, strides = self.layout(node)
+        if 0 in shape or (is_provably_dense(shape, strides) and self._offset(node) == 0):
+            return
+        if may_overlap_itself(tuple(map(typical, shape)), tuple(map(typical, strides))):
+            raise Unsupported("its result may overlap itself")
+        if self._reads_storages:
             raise Unsupported("as_strided may read the gaps in its result")
 
     def _should_store(self, node: fx.Node, value: Value) -> bool:
@@ -139,12 +155,13 @@ class Lowering:
     def _leave(self, node: fx.Node, reason: str) -> None:
         self.left.append((node, reason))
         if may_write(node):
-            self._store_readers(lambda access: True, list(self._pending))
+            for each in [each for each in self.pending if self.usage.is_read_after(each, node)]:
+                self.settle(each)
         copies = {each: self._fetch(each) for each in node.all_input_nodes}
         op = node.target
         if not isinstance(op, OpOverload) or op.is_view or name_of(node).startswith(UNDECLARED_VIEWS):
-            homes = (self._homes.get(self.usage.root[each]) for each in copies)
-            self._aliased.update(home.access.buffer for home in homes if home)
+            homes = (self.homes.get(self.usage.root[each]) for each in copies)
+            self.aliased.update(home.buffer for home in homes if home)
         self.driver.end_run()
         self._receive(node, self.driver.copy(node, copies.__getitem__))
 
@@ -153,7 +170,7 @@ class Lowering:
         if self._is_size(node):
             self._sizes[node] = size_of(traced(node))
         elif is_tensor(node) and not self.usage.objections[node]:
-            self._homes[node] = load(Buffer(self.layout(node), copy, is_given=True))
+            self.homes[node] = load(Buffer(self.layout(node), copy, is_given=True))
 
     def _fetch(self, node: fx.Node) -> Any:
         """The node as the driver has it: a real tensor, or a number."""
@@ -161,14 +178,13 @@ class Lowering:
             return self._copies[node]
         if node in self._sizes:
             return self.driver.size(self._sizes[node])
-        if node in self._in_place_of:
-            return self._fetch(self._in_place_of[node])
+        if node in self.in_place_of:
+            return self._fetch(self.in_place_of[node])
         if node in self._results:
             return [buffer and self.driver.tensor(buffer) for buffer in self._results[node]]
         if self.usage.root[node] is not node:
             return self.driver.copy(node, self._fetch)
-        buffer: Any = self.settle(node).access.buffer
-        return self.driver.tensor(buffer)
+        return self.driver.tensor(self.settle(node).buffer)
 
     def _offset(self, node: fx.Node) -> Size:
         return size_of(traced(node).storage_offset())
@@ -190,11 +206,11 @@ class Lowering:
 
     def value(self, node: fx.Node) -> Value:
         root = self.usage.root[node]
-        if root is node and node not in self._pending and node not in self._homes:
+        if root is node and node not in self.pending and node not in self.homes:
             raise Unsupported("it takes a tensor that was not traced")
         if root is node:
-            return self._pending.get(node) or self._homes[node]
-        if root in self._pending and views.can_view_unstored(node):
+            return self.pending.get(node) or self.homes[node]
+        if root in self.pending and views.can_view_unstored(node):
             base: Any = node.args[0]
             if viewed := views.view(node, self.value(base), self.layout(node).shape):
                 return viewed
@@ -212,13 +228,14 @@ class Lowering:
     def settle(self, node: fx.Node) -> Formula:
         """In memory, with the strides that it was traced with."""
         root = self.usage.root[node]
-        if root in self._pending:
-            self._homes[root] = self.store(self._pending.pop(root), load(Buffer(self.layout(root))))
-        home = self._homes[root]
+        if root in self.pending:
+            self.homes[root] = self.store(self.pending.pop(root), load(Buffer(self.layout(root))))
+        home = self.homes[root]
         if root is node:
             return home
-        buffer: Any = home.access.buffer
-        return load(buffer, self.layout(node), home.access.offset + self._offset(node) - self._offset(root))
+        return load(
+            home.buffer, self.layout(node), home.access.offset + self._offset(node) - self._offset(root)
+        )
 
     def temporary(self, value: Value) -> Formula:
         """A contiguous copy."""
@@ -234,68 +251,12 @@ class Lowering:
             self.driver.add(steps.store(value, target))
         elif matrices := target.reshaped(value.matrices):
             self.driver.add(products.step(value, matrices))
+        elif lie_alike(value.shape, target.access.strides, contiguous(value.shape)):
+            layout = Layout(value.dtype, value.matrices, contiguous(value.matrices))
+            self.driver.add(products.step(value, load(target.buffer, layout, target.access.offset)))
         else:
             self.store(self.temporary(value), target)
         return target
-
-    def to_update(self, base: fx.Node) -> Formula:
-        """Memory for the current node, with `base`'s values. It is `base`'s own, if nothing needs those."""
-        if self._may_overwrite(base):
-            self._in_place_of[self.node] = base
-            self._homes[self.node] = self.settle(base)
-        else:
-            self._homes[self.node] = self.store(self.value(base), load(Buffer(self.layout(self.node))))
-        return self._homes[self.node]
-
-    def _may_overwrite(self, base: fx.Node) -> bool:
-        node, usage, root = self.node, self.usage, self.usage.root[base]
-        if root not in self._homes or not lie_alike(*self.layout(base)[1:], self.layout(node).strides):
-            return False
-        buffer: Any = self._homes[root].access.buffer
-        if buffer in self._aliased or usage.is_read_after(root, node, but=usage.copied_back.get(node, ())):
-            return False
-        if buffer.is_given:  # an output must not be an input's memory
-            return node in usage.copied_back and not usage.is_returned(node)
-        return base is root and self._homes[root].shape == buffer.layout.shape
-
-    def overwrites(self, target: fx.Node) -> Formula:
-        """The memory of an input, which the current node is from now on."""
-        self._in_place_of[self.node], self._homes[self.node] = target, self.settle(target)
-        return self._homes[self.node]
-
-    def prepare_to_write(self, target: Formula) -> None:
-        """Store whatever a later node would otherwise compute from memory that the current one changes."""
-        buffer: Any = target.access.buffer
-        if buffer.is_given:
-            self.written.add(buffer)
-        lodgers = [node for node in self._in_place_of if node is not self.node and not may_write(node)]
-        overwritten = self.usage.root[self._in_place_of.get(self.node, self.node)]
-        candidates = [node for node in (*self._pending, *lodgers) if node is not overwritten]
-        self._store_readers(lambda access: self._may_share(access, buffer), candidates)
-
-    def _store_readers(self, is_changed: Callable[[Access], bool], nodes: Sequence[fx.Node]) -> None:
-        harmless = self.usage.copied_back.get(self.node, ())
-        for node in nodes:
-            if not self.usage.is_read_after(node, self.node, but=harmless):
-                if self.node not in self.usage.readers[node] and not self.usage.is_read_after(
-                    node, self.node
-                ):
-                    self._pending.pop(node, None)
-            elif any(map(is_changed, self.value(node).accesses)):
-                if self._in_place_of.pop(node, None):
-                    self._pending[node] = self._homes.pop(node)
-                self.settle(node)
-
-    def _may_share(self, access: Access, buffer: Buffer) -> bool:
-        other = access.buffer
-        return other is buffer or (buffer in self._aliased and other is not None and other.is_given)
-
-    def apart(self, value: Value, target: Formula, elementwise: bool = True) -> Any:
-        """`value`, or a copy if it reads memory of `target`'s, other than each element that it replaces."""
-        buffer: Any = target.access.buffer
-        own = target.access if elementwise and isinstance(value, Formula) and value.is_cheap else None
-        clashes = any(self._may_share(access, buffer) and access != own for access in value.accesses)
-        return self.temporary(value) if clashes else value
 
 
 def _no_rule() -> None: ...

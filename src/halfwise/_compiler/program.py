@@ -18,7 +18,7 @@ from .._backends.cpu.jit.kernel import POOL_FAILED
 from .._backends.strides import extent
 from .._internals.tensors import empty_on_cpu
 from . import memory
-from .checks import Expected, addresses_of
+from .checks import Expected, addresses_of, overlap
 from .driver import Run
 from .formulas import Buffer
 from .lowering import Lowering
@@ -123,10 +123,18 @@ class Program:
         self._sizes: Table[int] = Table(list(driver.sizes), symbols)
         self._positive: Table[int] = Table(list(lowering.positive), symbols)
         self._zero: Table[int] = Table(list(lowering.zero), symbols)
+        inputs = {
+            place: lowering.homes.get(node)
+            for place, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        }
+        self._written = [place for place, x in inputs.items() if x and x.buffer in lowering.written]
+        self._only_read = [place for place, x in inputs.items() if x and x.buffer not in lowering.written]
         self._bound = functools.lru_cache(_BINDINGS)(self._bind)
 
     def _bind(self, numbers: tuple[int, ...], isa: isas.Isa, threads: int) -> _Binding | None:
-        """None if a tensor is empty or sizes disagree. PyTorch then runs the graph, or says what is wrong."""
+        """None if a size is 0, huge or at odds with another. PyTorch then runs the graph, or raises."""
+        if max(map(abs, numbers), default=0) >= 2**62:
+            return None
         values = Values.of(numbers)
         if any(self._zero.at(values)) or min(self._positive.at(values), default=1) <= 0:
             return None
@@ -141,7 +149,7 @@ class Program:
         values = tuple([take(inputs[place]) for place, take in self._sources])
         binding = self._bound(values, isas.current(), torch.get_num_threads())
         with hooks.serving():
-            if binding is None:
+            if binding is None or (self._written and overlap(inputs, self._written, self._only_read)):
                 return self._traced.forward(*inputs)
             workspace = memory.borrow(binding.places[-1])
             outputs = self._forward(inputs, _Frame(binding, workspace))

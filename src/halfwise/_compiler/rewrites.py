@@ -86,7 +86,9 @@ def _before_repeating(node: Any) -> fx.Node | None:
             return None
         shapes.append(layout_of(traced(node)).shape)
         node = node.args[0]
-    shape, (merged, _, repeated, unit) = layout_of(traced(node)).shape, shapes
+    (_, shape, strides), (merged, _, repeated, unit) = layout_of(traced(node)), shapes
+    if strides[-1:] != (1,):  # PyTorch's kernel relies on that, without a check
+        return None
     if len(shape) != 4 or len(repeated) != 5 or unit != (*shape[:2], 1, *shape[2:]):
         return None
     is_repeated = (*repeated[:2], *repeated[3:]) == shape and merged == (

@@ -15,8 +15,8 @@ Size = Any  # an int, or a SymPy expression
 Shape = tuple[Size, ...]
 Result = TypeVar("Result")
 
-# Where speed alone depends on a symbol, it counts as this. So no choice follows from the first call's sizes.
-_TYPICAL = 1009
+# Where a choice depends on a symbol, it counts as this. So none follows from the first call's sizes.
+_TYPICAL, _LEAST_TYPICAL = 1009, 64
 # Thread counts, and ways in which symbols agree, that a table is kept ready for.
 _KEPT = 8
 _NAME = re.compile(r"[a-z]\w*")
@@ -56,9 +56,28 @@ def same(first: Size, second: Size) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def typical(size: Size) -> int:
-    if isinstance(size, int):
-        return size
-    return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(_TYPICAL))))
+    """A number to choose by. What varies is always large, so that nothing takes it for 0, 1 or a few."""
+    if not symbols_in(size):
+        return int(size)
+    estimate = int(_estimate(size))
+    return estimate if estimate >= _LEAST_TYPICAL else _TYPICAL
+
+
+def _estimate(size: Size) -> Size:
+    if not size.args:
+        return sympy.Integer(_TYPICAL) if size.is_Symbol else size
+    if size.is_Add or size.is_Mul:
+        return size.func(*map(_estimate, size.args))
+    # Such as a quotient, whose divisor must not be 0.
+    return size.func(*(typical(x) if x.free_symbols and x.is_integer else _estimate(x) for x in size.args))
+
+
+def is_provably_dense(shape: Shape, strides: Shape) -> bool:
+    dims, reach = {dim for dim, size in enumerate(shape) if size != 1}, 1
+    while (dim := next((each for each in dims if same(strides[each], reach)), None)) is not None:
+        dims.remove(dim)
+        reach *= shape[dim]
+    return not dims
 
 
 def contiguous(shape: Shape) -> Shape:

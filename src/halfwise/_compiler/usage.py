@@ -1,7 +1,8 @@
 """How a graph uses its tensors: which nodes share memory, who reads it, and what is worth storing."""
 
+import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._formats import name_of as dtype_name
 from .._internals.compiler import name_of
 from .._internals.tensors import is_ordinary
 from . import views
-from .sizes import layout_of, size_of, symbols_in
+from .sizes import layout_of, size_of, symbols_in, typical
 
 # Each is its first argument with some elements replaced. Those of a view are named with that view.
 SCATTERS = {
@@ -22,6 +23,9 @@ SCATTERS = {
     "slice_scatter": "slice.Tensor",
     "select_scatter": "select.int",
 }
+
+# A backward run is ended to free at least this many bytes, and into at most this many runs.
+_LEAST_FREED, _MOST_RUNS = 16 << 20, 16
 
 
 def traced(node: Any) -> Any:
@@ -110,6 +114,23 @@ class Usage:
     def is_read_after(self, root: fx.Node, node: fx.Node, but: Any = ()) -> bool:
         later = (each for each in self.readers[root] if self.position[each] > self.position[node])
         return any(each not in but for each in later)
+
+    def places_to_free_inputs(self) -> set[fx.Node]:
+        """Where a backward graph's native run should end, so that the tensors saved for it can be freed.
+
+        In one run they would all live until the last gradient had been allocated.
+        """
+        released: Counter[fx.Node] = Counter()
+        for node, readers in self.readers.items():
+            if node.op == "placeholder" and readers and is_tensor(node) and not self.objections[node]:
+                dtype, shape, _ = layout_of(traced(node))
+                released[readers[-1]] += dtype.itemsize * math.prod(map(typical, shape))
+        enough, waiting, places = max(_LEAST_FREED, released.total() // _MOST_RUNS), 0, set()
+        for node in sorted(released, key=self.position.__getitem__):
+            if (waiting := waiting + released[node]) >= enough:
+                places.add(node)
+                waiting = 0
+        return places
 
     def is_returned(self, root: fx.Node) -> bool:
         return any(reader.op == "output" for reader in self.readers[root])

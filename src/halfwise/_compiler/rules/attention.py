@@ -89,7 +89,7 @@ def _forward(low: Lowering, node: fx.Node, call: _Call) -> list[Buffer | None]:
     bind = recipe(_bind, *settings, few_queries.suits(g._replace(queries=typical(g.queries))))
     sizes = (out.shape[0], tuple(g), _row_strides(logsumexp))
     low.driver.add(Step(bind, sizes, (*operands, logsumexp.access)))
-    return [out.access.buffer, logsumexp.access.buffer]
+    return [out.buffer, logsumexp.buffer]
 
 
 def _bind(
@@ -118,7 +118,7 @@ def _backward(
     settings, g, operands = _describe(low, call, _rows(low, out))
     sizes = (shape[0], tuple(g), _row_strides(*tensors))
     low.driver.add(Step(recipe(_bind_backward, *settings), sizes, (*operands, *(x.access for x in tensors))))
-    return [x.access.buffer for x in results]
+    return [x.buffer for x in results]
 
 
 def _bind_backward(

@@ -9,7 +9,7 @@ from torch import fx
 from ..._backends.cpu import chain
 from ..._backends.cpu.convolution import passes
 from ..._backends.cpu.convolution.launch import kinds_of_work
-from ..._backends.cpu.convolution.shapes import Settings, Strided, Target, describe
+from ..._backends.cpu.convolution.shapes import Settings, Strided, Target, describe, output_shape
 from ..._backends.cpu.native import is_tuned
 from ..formulas import Buffer, Formula, Unsupported, load, number
 from ..lowering import Lowering, Rule
@@ -97,9 +97,7 @@ def _convolution_backward(
     *given_settings, wanted = given
     settings = _settings(low, x, weight, given_settings, (False, wanted[0], wanted[1] or wanted[2]))
     upstream, results = low.stored(grad), traced(node)
-    expected = describe(tuple(map(typical, low.layout(x).shape)), low.layout(weight).shape, settings)
-    if expected is None or expected[0] != tuple(map(typical, upstream.shape)):
-        raise Unsupported("its shapes do not match")
+    low.assume_equal(upstream.shape, output_shape(low.layout(x).shape, low.layout(weight).shape, settings))
     gradients: list[Buffer | None] = [None, None, None]
     if wanted[0]:
         work = passes.correlate if settings.transposed else passes.spread

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..._backends.cpu.fused import DTYPES
 from ..formulas import Formula, Operand, Unsupported, Value, apply, by_pieces, number, positions
 from ..lowering import Lowering, Rule
 from ..usage import is_tensor, traced
@@ -50,6 +51,9 @@ def _elementwise(function: Callable[..., Formula], arity: int = 1, convert: Conv
         common = traced(given[0]).dtype if tensors[:1] == [given[0]] else dtype
         if convert is _rounded and arity == 2:
             common = torch.result_type(*(1 if isinstance(x, torch.SymInt) else x for x in map(traced, given)))
+
+        if common not in DTYPES:
+            raise Unsupported("it computes in float64")
 
         def compute(*formulas: Formula) -> Formula:
             found, own = dict(zip(tensors, formulas, strict=True)), formulas[0].shape

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from ..._internals.compiler import Max, Min
-from .. import steps
+from .. import steps, updates
 from ..formulas import Formula, Pieces, Product, Unsupported, apply, by_pieces, number
 from ..lowering import Lowering, Rule
 from ..sizes import symbols_in, typical
@@ -20,14 +20,17 @@ from .operands import broadcast, operands
 Indices = Sequence[fx.Node | None]
 
 
-def _offsets(table: Formula, indices: Mapping[int, Formula], may_be_negative: bool) -> Formula:
-    """The indices' share of each element's offset in a stored table."""
-    terms = [
-        apply("checked", index.cast(torch.int64), table.shape[dim], detail=may_be_negative)
-        * table.access.strides[dim]
+def _checked(table: Formula, indices: Mapping[int, Formula], may_be_negative: bool) -> dict[int, Formula]:
+    return {
+        dim: apply("checked", index.cast(torch.int64), table.shape[dim], detail=may_be_negative)
         for dim, index in indices.items()
-    ]
-    return sum(terms[1:], terms[0])
+    }
+
+
+def _offsets(table: Formula, checked: Mapping[int, Formula]) -> Formula:
+    """The indices' share of each element's offset in a stored table."""
+    first, *others = (index * table.access.strides[dim] for dim, index in checked.items())
+    return sum(others, first)
 
 
 def _index_formulas(low: Lowering, indices: Indices) -> dict[int, Formula]:
@@ -64,8 +67,8 @@ def _index(low: Lowering, node: fx.Node, source: fx.Node, indices: Indices, nega
     formulas, table = _index_formulas(low, indices), low.stored(source)
     if len(indices) > len(table.shape):
         raise Unsupported("it indexes a tensor without dimensions")
-    rows, spread = _indexed(low, table, formulas)
-    result = _looked_up(rows, _offsets(table, spread, negative))
+    rows, spread = _indexed(low, table, _checked(table, formulas, negative))
+    result = _looked_up(rows, _offsets(table, spread))
     if (reshaped := result.reshaped(low.layout(node).shape)) is None:
         raise Unsupported("its shapes do not match")
     return reshaped
@@ -85,7 +88,7 @@ def _gather(
     for other, (size, held) in enumerate(zip(shape, table.shape, strict=True)):
         low.positive.add(1 if other == dim else held - size + 1)
     rows = table.picked(shape, [None if each == dim else each for each in range(len(shape))])
-    return _looked_up(rows, _offsets(table, {dim: _index_formulas(low, [index])[0]}, False))
+    return _looked_up(rows, _offsets(table, _checked(table, {dim: _index_formulas(low, [index])[0]}, False)))
 
 
 def _index_put(
@@ -108,15 +111,16 @@ def _index_put(
     if not negative and len(shape) < len(value.shape):  # index_copy takes an index without dimensions
         raise Unsupported("its index has no dimensions")
     broadcast(low, value, shape)
-    table = low.to_update(base)
-    low.prepare_to_write(table)
-    apart = {dim: low.apart(index, table, elementwise=False) for dim, index in formulas.items()}
-    rows, spread = _indexed(low, table, apart)
-    value = broadcast(low, converted(low.apart(value, table, elementwise=False), table.dtype), shape)
-    low.driver.add(steps.store(value, rows, _offsets(table, spread, negative)))
+    table = updates.updatable(low, node, base)
+    updates.prepare_to_write(low, node)
+    # In a step of their own, so that a bad index stops the run before anything is written.
+    checked = {dim: low.temporary(index) for dim, index in _checked(table, formulas, negative).items()}
+    rows, spread = _indexed(low, table, checked)
+    value = broadcast(low, converted(updates.apart(low, value, table, elementwise=False), table.dtype), shape)
+    low.driver.add(steps.store(value, rows, _offsets(table, spread)))
 
 
-def _write(low: Lowering, source: fx.Node, target: Formula) -> None:
+def _write(low: Lowering, node: fx.Node, source: fx.Node, target: Formula) -> None:
     value = low.value(source)
     if (
         isinstance(value, Formula)
@@ -124,9 +128,9 @@ def _write(low: Lowering, source: fx.Node, target: Formula) -> None:
         and (value.access, value.shape) == (target.access, target.shape)
     ):
         return  # it was computed there
-    low.prepare_to_write(target)
+    updates.prepare_to_write(low, node)
     (value,) = operands(low, [source], target.shape, target.access.strides)
-    low.store(low.apart(by_pieces(lambda x: converted(x, target.dtype), value), target), target)
+    low.store(updates.apart(low, by_pieces(lambda x: converted(x, target.dtype), value), target), target)
 
 
 def _bound(index: Any, size: Any) -> Any:
@@ -155,7 +159,7 @@ def _slice_scatter(
     low.positive.update(each + 1 for each in given[:2] if symbols_in(each))
     written = low.layout(source).shape[dim : dim + 1]
     low.assume_equal((length,), written)
-    _scatter(low, base, source, lambda whole: whole.sliced(dim, first, written[0], given[2]))
+    _scatter(low, node, base, source, lambda whole: whole.sliced(dim, first, written[0], given[2]))
 
 
 def _select_scatter(
@@ -165,17 +169,19 @@ def _select_scatter(
     dim %= len(shape)
     index = index + shape[dim] if isinstance(index, int) and index < 0 else index
     low.positive.update((index + 1, shape[dim] - index))
-    _scatter(low, base, source, lambda whole: whole.selected(dim, index))
+    _scatter(low, node, base, source, lambda whole: whole.selected(dim, index))
 
 
-def _scatter(low: Lowering, base: fx.Node, source: fx.Node, part: Callable[[Formula], Formula]) -> None:
+def _scatter(
+    low: Lowering, node: fx.Node, base: fx.Node, source: fx.Node, part: Callable[[Formula], Formula]
+) -> None:
     low.assume_equal(low.layout(source).shape, part(number(0, low.layout(base).shape)).shape)
-    _write(low, source, part(low.to_update(base)))
+    _write(low, node, source, part(updates.updatable(low, node, base)))
 
 
 def _copy_to_input(low: Lowering, node: fx.Node, target: fx.Node, source: fx.Node, *others: Any) -> None:
     broadcast(low, number(0, low.layout(source).shape), low.layout(target).shape)
-    _write(low, source, low.overwrites(target))
+    _write(low, node, source, updates.in_place(low, node, target))
 
 
 def _cat(low: Lowering, node: fx.Node, sources: Sequence[fx.Node], dim: int = 0) -> Formula | Pieces:

@@ -47,22 +47,26 @@ def describe(input: Sizes, weight: Sizes, given: Settings) -> tuple[Sizes, Setti
         return None
     if groups < 1 or weight[0] % groups:
         return None
-    reads, writes = (weight[1] * groups, weight[0])[:: -1 if given.transposed else 1]
-    if input[1] != reads:
+    if input[1] != (weight[0] if given.transposed else weight[1] * groups):
         return None
+    if any(extra[i] >= (max(stride[i], dilation[i]) if given.transposed else 1) for i in range(rank)):
+        return None
+    settings = Settings(stride, padding, dilation, given.transposed, extra, groups)
+    shape = output_shape(input, weight, settings)
+    return (shape, settings) if min(shape) >= 1 else None
 
+
+def output_shape(input: Sizes, weight: Sizes, settings: Settings) -> Sizes:
+    """The input's sizes may be symbolic."""
+    stride, padding, dilation, transposed, extra, groups = settings
     sizes = []
     for i, (size, taps) in enumerate(zip(input[2:], weight[2:], strict=True)):
         span = (taps - 1) * dilation[i] + 1
-        if extra[i] >= (max(stride[i], dilation[i]) if given.transposed else 1):
-            return None
-        if given.transposed:
+        if transposed:
             sizes.append((size - 1) * stride[i] + span - 2 * padding[i] + extra[i])
         else:
             sizes.append((size + 2 * padding[i] - span) // stride[i] + 1)
-    if min(sizes) < 1:
-        return None
-    return (input[0], writes, *sizes), Settings(stride, padding, dilation, given.transposed, extra, groups)
+    return (input[0], weight[1] * groups if transposed else weight[0], *sizes)
 
 
 def _fit(values: Sequence[int], least: int, rank: int) -> bool:

@@ -22,13 +22,14 @@ from ..jit import (
     kernel,
     loop,
     minimum,
+    select,
     stack_array,
     subroutine,
     when,
 )
 from .arguments import Call, Geometry, Partition, Rectangle, Variant, tasks
 from .epilogue import finish
-from .pack import RUN, Block, pack_columns
+from .pack import RUN, Block, pack_columns, padded
 
 # Of a block of K. With 32 rows, A then takes 128 KiB of the L2 cache.
 DEPTH = 1024
@@ -54,6 +55,7 @@ def streamed(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Va
         for k in loop(0, job.depth, job.block_depth):
             depth = minimum(job.depth - k, job.block_depth)
             pack_columns(task.a_block(k, depth), scratch.packed_a, rows, isa)
+            clear(scratch.packed_a + depth * rows, (padded(depth) - depth) * rows, isa.lanes)
             b = task.b_block(k, depth, 0, task.columns)
             for column in loop(0, b.lines, width):
                 lines = b._replace(first=b.at(column), lines=b.lines - column)
@@ -66,7 +68,8 @@ def _add_tile(a: Pointer, b: Block, sums: Matrix, isa: Isa, *, rows: int) -> Non
     width, lanes = tile_width(rows, isa), isa.lanes
     lines = [b.at(minimum(b.lines - 1, line)) for line in range(width)]
     tile = [[Variable(constant(0.0, F32, lanes)) for _ in range(0, rows, lanes)] for _ in lines]
-    wide = stack_array(F32, width * max(2 * RUN, rows))  # two runs of each line; at last, the tile
+    # Of each line, the run in use, the next, and a last one that ends in zeros. At the end, the tile.
+    wide, whole = stack_array(F32, width * max(3 * RUN, rows)), b.depth & -RUN
 
     def step(k: Value, weights: list[Value]) -> None:
         vectors = [(a + (k * rows + first)).load(lanes) for first in range(0, rows, lanes)]
@@ -76,16 +79,17 @@ def _add_tile(a: Pointer, b: Block, sums: Matrix, isa: Isa, *, rows: int) -> Non
             tile[line][row].value = fma(weights[line].splat(lanes), vectors[row], tile[line][row].value)
 
     def run_at(k: Value) -> Pointer:
-        return wide + (k & RUN) * width
+        return wide + select(k < whole, k & RUN, 2 * RUN) * width
 
-    def widen(k: Value) -> None:
+    def widen(k: Value, count: Value | None = None) -> None:
         for line, start in enumerate(lines):
-            (run_at(k) + line * RUN).store((start + k).load(RUN))
+            (run_at(k) + line * RUN).store((start + k).load(RUN, count))
 
-    whole = b.depth & -RUN
+    with when(whole < b.depth):
+        widen(whole, b.depth - whole)
     with when(whole > 0):
         widen(constant(0))
-    for k in loop(0, whole, RUN):
+    for k in loop(0, b.depth, RUN):
         with when(k + RUN < whole):
             widen(k + RUN)
         with when(k % b.first.per_line == 0):
@@ -94,8 +98,6 @@ def _add_tile(a: Pointer, b: Block, sums: Matrix, isa: Isa, *, rows: int) -> Non
         for offset in range(RUN):
             keep_loads_apart()
             step(k + offset, [run_at(k)[line * RUN + offset] for line in range(width)])
-    for k in loop(whole, b.depth):
-        step(k, [start[k] for start in lines])
 
     for line, totals in enumerate(tile):
         for vector, total in enumerate(totals):
