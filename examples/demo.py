@@ -139,6 +139,7 @@ def relative_error(tensors, references):
 def summary(runs):
     fp32 = runs["fp32"]
     table = Table("", *runs)
+    table.columns[0].no_wrap = True
     for column in table.columns[1:]:
         column.justify = "right"
     for step, base in fp32.seconds.items():

@@ -61,11 +61,6 @@ def skinny(dtype):
         yield product_case(m, 8192, 8192, layout, dtype, stock=m == 1 or layout == "NT", blas=False)
 
 
-def batched_decoding(dtype):
-    for m, (n, k) in itertools.product((9, 12, 13, 16, 17, 24, 32), ((1536, 576), (4096, 4096))):
-        yield product_case(m, n, k, "NT", dtype, stock=m * n * k <= STOCK_LIMIT)
-
-
 def medium(dtype):
     for m, (n, k), layout in itertools.product((16, 33, 64, 128), ((1536, 576), (4096, 4096)), ("NT", "NN")):
         yield product_case(m, n, k, layout, dtype, stock=m * n * k <= STOCK_LIMIT)
@@ -118,9 +113,6 @@ def tables():
         yield Table(f"Large products, {name}", large(dtype), {"fp32": 0.85, **stock}, {"fp32": 1.0})
         yield Table(
             f"1 to 8 rows, weights larger than the caches, {name}", skinny(dtype), {"fp32": 1.8, **stock}
-        )
-        yield Table(
-            f"9 to 32 rows, as in batched decoding, {name}", batched_decoding(dtype), {"fp32": 1.15, **stock}
         )
         yield Table(f"16 to 128 rows, {name}", medium(dtype), {"fp32": 1.15, **stock})
     for name, dtype in DTYPES.items():

@@ -1,5 +1,4 @@
 import logging
-import re
 
 import pytest
 
@@ -12,12 +11,11 @@ class Graphs(logging.Handler):
         self.runs, self.steps, self.left = [], [], {}
 
     def emit(self, record):
-        if hasattr(record, "left"):
-            self.left[record.left[0]] = record.left[1]
+        if record.msg.startswith("compiled"):
+            self.steps.append(record.args[0])
+            self.runs.append(record.args[1])
         else:
-            steps, runs, _ = map(int, re.findall(r"\d+", record.getMessage()))
-            self.steps.append(steps)
-            self.runs.append(runs)
+            self.left[record.args[1] if record.args[1:] else "a whole graph"] = record.args[-1]
 
 
 @pytest.fixture(autouse=True)

@@ -176,13 +176,15 @@ def test_a_returned_view_of_a_changed_input_has_that_input_s_strides():
     assert assert_exact(function, x, torch.tensor([3]), dynamic=True).data_ptr() == x[:, 1:].data_ptr()
 
 
-def test_inputs_that_overlap_only_at_a_later_call():
+def test_inputs_that_overlap_only_at_a_later_call(graphs):
     function, whole = compiled(lambda x, y: x.copy_(y * 2)), torch.arange(300.0)
     function(torch.zeros(99), torch.zeros(99))
     function(whole[1:100], whole[:99])
     assert torch.equal(whole[1:100], torch.arange(99.0) * 2)
+    assert graphs.left.pop("a whole graph") == "its inputs overlap"
     function(whole[100:199], whole[199:298])
     assert torch.equal(whole[100:199], torch.arange(199.0, 298) * 2)
+    assert not graphs.left
 
 
 DERIVED_SIZES = {
@@ -190,6 +192,7 @@ DERIVED_SIZES = {
     "as the depth": lambda a, b, w: a[len(b) :].t().clamp(0, 1) @ a[len(b) :].clamp(-1, 0) * 0.25,
     "a small quotient": lambda a, b, w: F.linear(a[: len(a) // 600], w) + 1,
     "past a long prefix": lambda a, b, w: F.linear(a[None, 1024:], w),
+    "from the end": lambda a, b, w: a.slice_scatter(w[: len(b)], 0, -len(b)).select_scatter(w[0], 0, -len(b)),
     "a divisor": lambda a, b, w: (a[: 2 * (len(b) - 1)].reshape(-1, len(b) - 1) * 2).sum(0),
 }
 

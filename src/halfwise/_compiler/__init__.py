@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import logging
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +14,10 @@ from .._internals.compiler import aot_autograd, boxed, name_of
 from . import rewrites
 from .decompositions import decompositions
 from .lowering import Lowering
-from .program import Program, Sources
+from .program import Program, Sources, log
 from .rules import RULES
 from .sizes import layout_of, size_of
 from .usage import objection, traced
-
-_log = logging.getLogger("halfwise.compile")
 
 
 def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -50,23 +47,18 @@ def _compile_inference(module: fx.GraphModule, example_inputs: Sequence[Any]) ->
 def _compile(module: fx.GraphModule, example_inputs: Sequence[Any], is_backward: bool = False) -> Program:
     sources = _sources(module.graph)
     lowering = Lowering(module.graph, list(sources), RULES, is_backward)
-    runs, left = (
-        lowering.driver.runs,
-        collections.Counter((name_of(node), why) for node, why in lowering.left),
-    )
-    steps = sum(len(run.steps) for run in runs)
-    _log.info(
-        "compiled a graph; steps: %d, native runs: %d, calls left to PyTorch: %d",
-        steps,
-        len(runs),
-        left.total(),
-    )
-    for (name, reason), count in left.most_common():
-        _log.info(
-            "left to PyTorch: %d × %s, as %s", count, name, reason, extra={"left": (name, reason, count)}
-        )
-    ledger.nodes_left.update(left)
+    _report(lowering)
     return boxed(Program(module, lowering, sources))
+
+
+def _report(lowering: Lowering) -> None:
+    runs = lowering.driver.runs
+    left = collections.Counter((name_of(node), reason) for node, reason in lowering.left)
+    counts = sum(len(run.steps) for run in runs), len(runs), left.total()
+    log.info("compiled a graph; steps: %d, native runs: %d, calls left to PyTorch: %d", *counts)
+    for (name, reason), count in left.most_common():
+        log.info("left to PyTorch: %d × %s, as %s", count, name, reason)
+    ledger.nodes_left.update(left)
 
 
 def _sources(graph: fx.Graph) -> Sources:

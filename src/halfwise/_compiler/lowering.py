@@ -44,6 +44,7 @@ class Rule(NamedTuple):
 
     lower: Callable[..., Any]
     fuses: bool = True  # whether it takes formulas that are not stored
+    reads: bool = True  # whether its tensors give more than a dtype and a shape
 
 
 class Lowering:
@@ -106,7 +107,9 @@ class Lowering:
         if objection := next(filter(None, map(self.usage.objections.get, involved)), None):
             raise Unsupported(objection)
         rule = self._rules.get(name_of(node), _NO_RULE)
-        shapes = [layout_of(x).shape for each in involved for x in tensors_of(each)]
+        shapes = [
+            layout_of(x).shape for each in involved[: None if rule.reads else 1] for x in tensors_of(each)
+        ]
         if is_tensor(node) and rule.fuses:
             self._check_room(node)
             if 0 in shapes[0] and not (may_write(node) or any(0 not in shape for shape in shapes[1:])):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import operator
 from array import array
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ from .formulas import Buffer
 from .lowering import Lowering
 from .sizes import Table, Values
 from .steps import STATUS
+
+log = logging.getLogger("halfwise.compile")
 
 # Bindings that a graph keeps. Generation never meets a size twice, and other work has a few.
 _BINDINGS = 16
@@ -150,6 +153,8 @@ class Program:
         binding = self._bound(values, isas.current(), torch.get_num_threads())
         with hooks.serving():
             if binding is None or (self._written and overlap(inputs, self._written, self._only_read)):
+                why = "its inputs overlap" if binding else "a size is 0, or is not as the graph assumes"
+                log.info("left to PyTorch: one call of a whole graph, as %s", why)
                 return self._traced.forward(*inputs)
             workspace = memory.borrow(binding.places[-1])
             outputs = self._forward(inputs, _Frame(binding, workspace))

@@ -63,6 +63,11 @@ def typical(size: Size) -> int:
     return estimate if estimate >= _LEAST_TYPICAL else _TYPICAL
 
 
+def is_negative(size: Size) -> bool:
+    """Typically, if it varies."""
+    return bool(_estimate(sympy.sympify(size)) < 0)
+
+
 def _estimate(size: Size) -> Size:
     if not size.args:
         return sympy.Integer(_TYPICAL) if size.is_Symbol else size

@@ -160,11 +160,11 @@ def filled(low: Lowering, node: fx.Node, value: Any) -> Formula:
 
 
 def _constant(value: float) -> Rule:
-    return Rule(lambda low, node, *arguments, **options: filled(low, node, value))
+    return Rule(lambda low, node, *arguments, **options: filled(low, node, value), reads=False)
 
 
 def _full(place: int) -> Rule:
-    return Rule(lambda low, node, *arguments, **options: filled(low, node, arguments[place]))
+    return Rule(lambda low, node, *arguments, **options: filled(low, node, arguments[place]), reads=False)
 
 
 def _arange(low: Lowering, node: fx.Node, *bounds: Any, **options: Any) -> Formula:

@@ -12,7 +12,7 @@ from ..._internals.compiler import Max, Min
 from .. import steps, updates
 from ..formulas import Formula, Pieces, Product, Unsupported, apply, by_pieces, number
 from ..lowering import Lowering, Rule
-from ..sizes import symbols_in, typical
+from ..sizes import is_negative, typical
 from ..usage import traced
 from .elementwise import converted, filled
 from .operands import broadcast, operands
@@ -133,13 +133,22 @@ def _write(low: Lowering, node: fx.Node, source: fx.Node, target: Formula) -> No
     low.store(updates.apart(low, by_pieces(lambda x: converted(x, target.dtype), value), target), target)
 
 
-def _bound(index: Any, size: Any) -> Any:
+def _wrapped(low: Lowering, index: Any, size: Any) -> Any:
+    """An index from the start. A symbolic one is assumed to keep the sign that it typically has."""
+    if is_negative(index):
+        low.positive.add(-index)
+        return index + size
+    low.positive.add(index + 1)
+    return index
+
+
+def _bound(low: Lowering, index: Any, size: Any) -> Any:
     """A slice's start or end, as Python wraps and clamps it."""
     if isinstance(index, int) and isinstance(size, int):
         return slice(index, None).indices(size)[0]
     if isinstance(index, int) and (index == 0 or index >= sys.maxsize):
         return index and size
-    return Min(size, Max(0, index + size if isinstance(index, int) and index < 0 else index))
+    return Min(size, Max(0, _wrapped(low, index, size)))
 
 
 def _slice_scatter(
@@ -154,9 +163,9 @@ def _slice_scatter(
 ) -> None:
     shape, given = low.layout(node).shape, [low.number(each) for each in (start or 0, end, step)]
     dim %= len(shape)
-    first, last = _bound(given[0], shape[dim]), shape[dim] if end is None else _bound(given[1], shape[dim])
+    first = _bound(low, given[0], shape[dim])
+    last = shape[dim] if end is None else _bound(low, given[1], shape[dim])
     length = last - first if step == 1 else (last - first + given[2] - 1) // given[2]
-    low.positive.update(each + 1 for each in given[:2] if symbols_in(each))
     written = low.layout(source).shape[dim : dim + 1]
     low.assume_equal((length,), written)
     _scatter(low, node, base, source, lambda whole: whole.sliced(dim, first, written[0], given[2]))
@@ -167,7 +176,7 @@ def _select_scatter(
 ) -> None:
     shape, index = low.layout(node).shape, low.number(index)
     dim %= len(shape)
-    index = index + shape[dim] if isinstance(index, int) and index < 0 else index
+    index = _wrapped(low, index, shape[dim])
     low.positive.update((index + 1, shape[dim] - index))
     _scatter(low, node, base, source, lambda whole: whole.selected(dim, index))
 
