@@ -68,9 +68,9 @@ def main():
             flags = ["--only", options.only, "--device", options.device, *["--record"] * options.record]
             subprocess.run([sys.executable, "-m", "benchmarks", suite, *flags], check=True)
         return
-    tables = list(measure(suites[0], options.only, gpu))
-    if options.record:
-        report.record(suites[0], tables, gpu)
+    for table in measure(suites[0], options.only, gpu):
+        if options.record:  # each as it is done, since a suite can take an hour
+            report.record(suites[0], [table], gpu)
 
 
 if __name__ == "__main__":

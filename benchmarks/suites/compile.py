@@ -231,13 +231,21 @@ def _parts(measure, count):
     return map(part, range(count))
 
 
+def _peaks(work, memory):
+    """Of the processes since the last such table."""
+    cases, memory[:] = memory[:], []
+    return Table(f"{work}: peak resident size", cases, {INDUCTOR: 1.0}, unit="MiB")
+
+
 def tables():
     memory = []
     parts = _parts(partial(beside_llama, memory), len(ONE_SEQUENCE))
     for (name, (_, targets)), cases in zip(ONE_SEQUENCE.items(), parts, strict=True):
         yield Table(name, cases, targets)
+    yield _peaks("SmolLM2", memory)
     decoders = [gpt2, t5, whisper, several_sequences]
     yield Table("Decoding 64 tokens", rows(decoders, memory), {INDUCTOR: 1.0, EAGER: 1.0})
+    yield _peaks("Decoding", memory)
     steps = {
         name: build
         for title, _, group in GROUPS
@@ -247,7 +255,7 @@ def tables():
     steps["MiniLM, one sentence of 12 tokens"] = partial(w.inference, partial(w.minilm, batch=1, length=12))
     others = [partial(of_step, name, build) for name, build in steps.items()]
     yield Table("Other models, and training", rows(others, memory), {INDUCTOR: 0.97, EAGER: 0.97})
-    yield Table("Peak resident size of those processes", memory, {INDUCTOR: 1.0}, unit="MiB")
+    yield _peaks("Other models", memory)
     empty, warm = _parts(first_calls, 2)
     yield Table("The first call, with empty caches", empty, {INDUCTOR: 1 / 0.6})
     yield Table("The first call, with warm caches", warm)
