@@ -14,7 +14,6 @@ import torch
 from .._backends.cpu import attention
 from .._backends.cpu.attention import Attention, launch
 from .._backends.operands import check_storages, unexpanded
-from .._backends.strides import contiguous_strides
 from .._internals import autograd
 from .._internals.dispatch import hide_from_dynamo
 from .._internals.interception import hidden_from_modes, profiled_as_products
@@ -57,9 +56,7 @@ hide_from_dynamo(_DroppedAttention.backward)
 
 def _forward(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
     with _profiled(call, products=2):
-        query, key, value, mask, _, scale, kept, kept_scale = call
-        plan = launch.plan_forward(call, contiguous_strides(query.shape))
-        return launch.forward(plan, query, key, value, mask, scale, kept, kept_scale)
+        return launch.contiguous_forward(call)
 
 
 def _profiled(call: Attention, products: int) -> AbstractContextManager[object]:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .._backends.cpu import attention
 from .._backends.cpu.attention import Attention, launch
-from .._backends.strides import contiguous_strides
 from .._internals import dispatch
 
 _CALL = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor kept, bool causal, float scale, float p"
@@ -28,9 +27,7 @@ def _call(query: Tensor, key: Tensor, value: Tensor, mask: Any, kept: Tensor, *s
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = _call(*arguments)
-    plan = launch.plan_forward(call, contiguous_strides(call.query.shape))
-    return launch.forward(plan, *call[:4], *call[5:])
+    return launch.contiguous_forward(_call(*arguments))
 
 
 def _forward_results(query: Tensor, *others: Any) -> tuple[Tensor, ...]:

@@ -22,17 +22,13 @@ def _typical(g: Geometry) -> Geometry:
 def is_faster_in_pytorch(product: Product) -> bool:
     """Whether this CPU has half instructions that oneDNN would use for it."""
     g = _typical(_geometry(product, (0, product.matrices[2], 1)))
-    return gemm.suits_onednn(
-        g.transposed() if gemm.should_transpose(g) else g, product.dtype, activated=False
-    )
+    return gemm.suits_onednn(g.as_computed(gemm.should_transpose(g)), product.dtype, activated=False)
 
 
 def step(product: Product, out: Formula) -> Step:
     g = _geometry(product, out.access.strides)
     transposed = gemm.should_transpose(_typical(g))
-    g = g.transposed() if transposed else g
-    if g.columns == 1:
-        g = g._replace(out_column=1, addend_column=1)
+    g = g.as_computed(transposed)
     a, b = (product.b, product.a) if transposed else (product.a, product.b)
     choice = gemm.choose_once(_typical(g), bool(symbols_in(g.rows)), product.dtype, product.activation)
     operands = (a.access, b.access, out.access, product.addend.access if product.addend else ABSENT)

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from ..._backends.cpu import chain
-from ..._backends.cpu.attention import few_queries, gradients, launch
+from ..._backends.cpu.attention import few_queries, gradients, launch, route
 from ..._backends.cpu.attention.arguments import Geometry, Variant
 from ..._backends.cpu.isa import Isa
 from ..._backends.cpu.native import Work, is_tuned
@@ -153,8 +153,9 @@ def _flash_call(
 
 def _flash(low: Lowering, node: fx.Node, *arguments: Any, **options: Any) -> list[Buffer | None]:
     call = _flash_call(*arguments, **options)
-    has_few_queries = typical(low.layout(call.query).shape[2]) <= 4 and not call.causal
-    if is_tuned(Work.ATTENTION, require_half(call.query)) and not has_few_queries:
+    if route.suits_matrix_unit(
+        require_half(call.query), typical(low.layout(call.query).shape[2]), call.causal
+    ):
         raise Unsupported(_MATRIX_UNIT)
     return _forward(low, node, call)
 

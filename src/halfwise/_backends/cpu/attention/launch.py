@@ -79,6 +79,12 @@ def forward(
     return out, logsumexp
 
 
+def contiguous_forward(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+    """`forward` with a plan of its own, into a contiguous output."""
+    plan = plan_forward(call, contiguous_strides(call.query.shape))
+    return forward(plan, *call[:4], call.scale, call.kept, call.kept_scale)
+
+
 def backward(
     call: Attention,
     grad: torch.Tensor,

@@ -7,7 +7,6 @@ import torch
 from ...._formats import HALF_DTYPES
 from ...._internals import onednn
 from ...operands import check_storages
-from ...strides import contiguous_strides
 from .. import isa
 from ..native import Work, is_tuned
 from . import launch
@@ -37,19 +36,22 @@ def forward(
     if plan := _plans.get(known):
         return launch.forward(plan, query, key, value, attn_mask, _scale(query, scale))
     call = checked(*tensors, is_causal, scale)
-    # As for products, a matrix unit wins once there is more arithmetic than reading.
-    if call is None or (is_tuned(Work.ATTENTION, query.dtype) and (query.shape[2] > 4 or is_causal)):
+    if call is None or suits_matrix_unit(query.dtype, query.shape[2], is_causal):
         return None
     out = torch.empty_like(query)  # as PyTorch lays it out
     if any(x.stride(3) != 1 for x in (query, key, value, out)):
-        plan = launch.plan_forward(call, contiguous_strides(out.shape))
-        result, logsumexp = launch.forward(plan, call.query, call.key, call.value, call.mask, call.scale)
+        result, logsumexp = launch.contiguous_forward(call)
         return out.copy_(result), logsumexp
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
     plan = _plans[known] = launch.plan_forward(call, out.stride())
     del out
     return launch.forward(plan, *tensors, call.scale)
+
+
+def suits_matrix_unit(dtype: torch.dtype, queries: int, is_causal: bool) -> bool:
+    """Whether PyTorch's forward pass wins. As for products, it does with more arithmetic than reading."""
+    return is_tuned(Work.ATTENTION, dtype) and (queries > 4 or is_causal)
 
 
 def _scale(query: torch.Tensor, given: float | None) -> float:

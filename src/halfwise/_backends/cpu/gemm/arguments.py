@@ -51,6 +51,11 @@ class Geometry(NamedTuple):
     def batches(self) -> int:
         return self.outer_batches * self.inner_batches
 
+    def as_computed(self, transposed: bool) -> "Geometry":
+        """As a kernel takes it. One column counts as contiguous, whatever its stride."""
+        g = self.transposed() if transposed else self
+        return g._replace(out_column=1, addend_column=1) if g.columns == 1 else g
+
     def transposed(self) -> "Geometry":
         """The same product as outᵀ = Bᵀ Aᵀ."""
         return Geometry(

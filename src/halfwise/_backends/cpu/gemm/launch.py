@@ -124,10 +124,7 @@ def plan_product(
     chosen, transposed = route.choose(geometry, dtype, onednn, activated=activation not in ("none", "relu"))
     if chosen is Route.PYTORCH:
         return None
-    if transposed:
-        geometry = geometry.transposed()
-    if geometry.columns == 1:
-        geometry = geometry._replace(out_column=1, addend_column=1)
+    geometry = geometry.as_computed(transposed)
     variant = Variant(dtype, dtype, dtype, route.a_order(geometry), route.b_order(geometry), activation)
     extents = tuple(0 if x is None else x.dtype.itemsize * extent(x.shape, x.strides) for x in layouts)
     launch = bind(chosen, geometry, variant, target, threads)

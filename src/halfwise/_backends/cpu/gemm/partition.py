@@ -46,7 +46,7 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
     if route is Route.BLOCKED:
         scratch = blocked.scratch_for(g.depth, rows, columns, depth, isa)
     else:
-        scratch = (streamed if route is Route.STREAMED else skinny).scratch_for(rows, partition)
+        scratch = skinny.scratch_for(rows, partition)
     return partition, Schedule(tasks, min(workers, tasks), scratch)
 
 

@@ -53,18 +53,22 @@ def scratch_for(rows: int, partition: Partition) -> dict[str, int]:
     return {"widened": rows * partition.block_depth, "sums": rows * (partition.task_columns + _SUMS_PADDING)}
 
 
-def _blocks(
-    job: Record, number: Value, scratch: Scratch, rows: int, run: int, variant: Variant, isa: Isa
-) -> Iterator[tuple[Widened, Block, Matrix]]:
-    """The loops that both kernels share. Their body adds one block of K to the sums."""
+def blocks(
+    job: Record, number: Value, scratch: Scratch, rows: int, variant: Variant, isa: Isa
+) -> Iterator[tuple[Block, Block, Matrix]]:
+    """The loops of a kernel that reads B in place. Their body adds two blocks' product to the sums."""
     sums = Matrix(scratch.sums, (job.task_columns & -16) + _SUMS_PADDING)
     for task in tasks(job, number, variant):
         clear(sums.first, sums.stride * rows, isa.lanes)
         for k in loop(0, job.depth, job.block_depth):
             depth = minimum(job.depth - k, job.block_depth)
-            pack_runs(task.a_block(k, depth), scratch.widened, width=rows, run=run)
-            yield Widened(scratch.widened, rows), task.b_block(k, depth, 0, task.columns), sums
+            yield task.a_block(k, depth), task.b_block(k, depth, 0, task.columns), sums
         finish(task, Rectangle(constant(0), task.rows, constant(0), task.columns), sums, isa)
+
+
+def _widened(a: Block, scratch: Scratch, rows: int, run: int) -> Widened:
+    pack_runs(a, scratch.widened, width=rows, run=run)
+    return Widened(scratch.widened, rows)
 
 
 def dot_tile(rows: int, columns: int, isa: Isa) -> tuple[int, int]:
@@ -80,7 +84,8 @@ def dots(
 ) -> None:
     """out = activation(alpha · A B + beta · addend), with each element as one dot product."""
     width = tile[1]
-    for a, b, sums in _blocks(job, number, scratch, rows, isa.lanes, variant, isa):
+    for block, b, sums in blocks(job, number, scratch, rows, variant, isa):
+        a = _widened(block, scratch, rows, isa.lanes)
         # Short lines that are read side by side share pages, which defeats the CPU's own prefetcher. So where
         # lines are read whole, each column of the tile walks through a long run of them by itself.
         tiles, one_block = (b.lines + (width - 1)) // width, b.depth == job.depth
@@ -157,8 +162,8 @@ def _add_tile(
 @kernel(Call, Geometry, Partition)
 def scaled_rows(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int) -> None:
     """out = activation(alpha · A B + beta · addend), with each row as a weighted sum of B's rows."""
-    for a, b, sums in _blocks(job, number, scratch, rows, ROWS_AT_ONCE, variant, isa):
-        add_scaled_rows(a, b, sums, isa)
+    for a, b, sums in blocks(job, number, scratch, rows, variant, isa):
+        add_scaled_rows(_widened(a, scratch, rows, ROWS_AT_ONCE), b, sums, isa)
 
 
 def add_scaled_rows(a: Widened, b: Block, sums: Matrix, isa: Isa, level: int = _PREFETCH_LEVEL) -> None:

@@ -27,14 +27,12 @@ from ..jit import (
     subroutine,
     when,
 )
-from .arguments import Call, Geometry, Partition, Rectangle, Variant, tasks
-from .epilogue import finish
+from .arguments import Call, Geometry, Partition, Variant
 from .pack import RUN, Block, pack_columns, padded
+from .skinny import blocks
 
 # Of a block of K. With 32 rows, A then takes 128 KiB of the L2 cache.
 DEPTH = 1024
-# After each row of sums: room for a last, partial tile or vector. It also spreads rows over cache sets.
-_SUMS_PADDING = 48
 
 
 def tile_width(rows: int, isa: Isa) -> int:
@@ -42,25 +40,15 @@ def tile_width(rows: int, isa: Isa) -> int:
     return isa.tile_rows * isa.tile_vectors * isa.lanes // round_up(rows, isa.lanes)
 
 
-def scratch_for(rows: int, partition: Partition) -> dict[str, int]:
-    return {"packed_a": rows * partition.block_depth, "sums": rows * (partition.task_columns + _SUMS_PADDING)}
-
-
 @kernel(Call, Geometry, Partition)
 def streamed(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int) -> None:
     """out = activation(alpha · A B + beta · addend), for at most `rows`, which are whole vectors."""
-    sums, width = Matrix(scratch.sums, (job.task_columns & -16) + _SUMS_PADDING), tile_width(rows, isa)
-    for task in tasks(job, number, variant):
-        clear(sums.first, sums.stride * rows, isa.lanes)
-        for k in loop(0, job.depth, job.block_depth):
-            depth = minimum(job.depth - k, job.block_depth)
-            pack_columns(task.a_block(k, depth), scratch.packed_a, rows, isa)
-            clear(scratch.packed_a + depth * rows, (padded(depth) - depth) * rows, isa.lanes)
-            b = task.b_block(k, depth, 0, task.columns)
-            for column in loop(0, b.lines, width):
-                lines = b._replace(first=b.at(column), lines=b.lines - column)
-                _add_tile(scratch.packed_a, lines, sums.corner(0, column), isa, rows=rows)
-        finish(task, Rectangle(constant(0), task.rows, constant(0), task.columns), sums, isa)
+    for a, b, sums in blocks(job, number, scratch, rows, variant, isa):
+        pack_columns(a, scratch.widened, rows, isa)
+        clear(scratch.widened + a.depth * rows, (padded(a.depth) - a.depth) * rows, isa.lanes)
+        for column in loop(0, b.lines, tile_width(rows, isa)):
+            lines = b._replace(first=b.at(column), lines=b.lines - column)
+            _add_tile(scratch.widened, lines, sums.corner(0, column), isa, rows=rows)
 
 
 @subroutine
