@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 LLAMA := $(VENV)/llama.cpp
 
-.PHONY: demo test exhaustive scale installs bench bench-avx2 results llama
+.PHONY: demo test exhaustive sweep scale installs bench bench-avx2 results llama
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ test: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
 
 exhaustive: $(VENV)/.dev
 	HALFWISE_EXHAUSTIVE=1 $(BIN)/pytest tests/special/test_rounding.py
+
+sweep: $(VENV)/.dev
+	HALFWISE_SWEEP=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/sweep
 
 # In one process, since a test may hold 9 GB.
 scale: $(VENV)/.dev

@@ -52,7 +52,7 @@ def converted(arguments, dtype, wide=False):
 
 def assert_same_error(ours, stock):
     if isinstance(ours, Exception) or isinstance(stock, Exception):
-        assert (type(ours), str(ours)) == (type(stock), str(stock))
+        assert (type(ours), str(ours)) == (type(stock), str(stock)), (ours, stock)
 
 
 def assert_pytorchs_error(call, kind):
@@ -82,6 +82,8 @@ def assert_no_worse(ours, stock, exact, dtype):
     for number, (mine, theirs, truth) in enumerate(zip(ours, stock, exact, strict=True)):
         assert (mine is None) == (theirs is None), f"result {number}"
         if mine is not None:
+            if theirs.layout is torch.strided and theirs.storage_offset() and not mine.storage_offset():
+                theirs = theirs.clone()  # a window on a larger temporary
             assert (mine.dtype, _layout(mine)) == (theirs.dtype, _layout(theirs)), f"result {number}"
             _assert_as_close(*(x.detach().to_dense() for x in (mine, theirs, truth)), dtype, number)
 
@@ -201,7 +203,7 @@ def _repeated(call, op, like=(), sized=False):
         for name, x in zip(names, like, strict=False)
     }
     results = outcome(lambda: tree_leaves(op(*arguments, **keywords, **outs)))
-    if not isinstance(results, Exception) and op._schema.is_mutable:
+    if not isinstance(results, Exception) and (outs or op.overloadpacket.__name__.endswith("_")):
         written = list(outs.values()) or arguments[:1]
         assert all(result is out for result, out in zip(results, written, strict=False)), op
     return results

@@ -9,6 +9,8 @@ import hypothesis
 import torch
 
 from halfwise._accelerate import table
+from halfwise._backends.cpu.recurrent.cells import Cell
+from halfwise._internals.operators import has_kernel
 
 # An override is tested on op_db's samples of its name, forward or backward. These have other names there.
 _NAMES_IN_OP_DB = {
@@ -27,13 +29,31 @@ _NAMES_IN_OP_DB = {
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), "nll_loss"),
     **{f"grid_sampler_{n}d": "grid_sample" for n in "23"},
     **{f"replication_pad{n}d_backward": "pad" for n in "123"},
+    "_softmax_backward_data": "softmax",
+    "cross_entropy_loss": "cross_entropy",
+    "_native_batch_norm_legit": "_native_batch_norm_legit",
+    "_batch_norm_with_update": "_batch_norm_with_update",
+    "native_group_norm": "group_norm",
+    "upsample_bilinear2d": "upsample_bilinear",
+    "_histogramdd_from_bin_tensors": "histogramdd",
+    "linalg_matrix_exp": "matrix_exp",
     **{f"max_pool{n}d_with_indices_backward": f"max_pool{n}d" for n in "23"},
 }
 # Overrides that no sample in op_db reaches: the file that tests each.
 ELSEWHERE = {
     "_convolution": "tests/accelerate/test_convolution.py",  # the samples reach it where no mode sees it
-    "lstm.input": "tests/accelerate/test_lstm.py",
-    "lstm.data": "tests/accelerate/test_lstm.py",
+    **{
+        f"{cell.value}.{form}": "tests/accelerate/test_recurrent.py"
+        for cell in Cell
+        for form in ("input", "data")
+    },
+    **dict.fromkeys(
+        (
+            *("_sparse_sparse_matmul", "hspmm", "add.out", "affine_grid_generator"),
+            *(override.name for override, _ in table.served().values() if "_window" in override.name),
+        ),
+        "tests/sweep/layers.py",
+    ),
     "scaled_dot_product_attention": "tests/accelerate/test_attention.py",  # with dropout
     "_coalesce": "tests/accelerate/test_sums_others.py",
     "_to_dense": "tests/accelerate/test_sums_others.py",
@@ -42,16 +62,19 @@ ELSEWHERE = {
 
 
 def _names_in_op_db(name):
-    stem = name.removesuffix("_backward")
-    usual = stem.strip("_").replace("special_", "special.")
+    stem = name.partition(".")[0].removesuffix("_backward")
+    usual = stem.strip("_").replace("special_", "special.").replace("linalg_", "linalg.")
     return _NAMES_IN_OP_DB.get(name, _NAMES_IN_OP_DB.get(stem, usual)).split()
 
 
 def _overloads_by_sample():
     overloads = {"matmul": set(), "einsum": set(), "linear": set()}  # composites of products
-    for op, (override, _) in table.served().items():
+    for op, (override, form) in table.served().items():
         for name in () if override.name in ELSEWHERE else _names_in_op_db(override.name):
-            overloads.setdefault(name, set()).add(op.name().removeprefix("aten::"))
+            required = overloads.setdefault(name, set())
+            # No dispatch mode sees a composite operator, nor what a factory calls.
+            if form.function and not (has_kernel(op, "CompositeImplicitAutograd") or override.backend):
+                required.add(op.name().removeprefix("aten::"))
     return overloads
 
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import halfwise as hw
 from halfwise._accelerate import elementwise, table
+from halfwise._backends.cpu.lines import walk
 from tests.accelerate.differential import (
     assert_no_worse,
     assert_other_forms_agree,
@@ -83,6 +84,7 @@ def assert_invalid_samples_fail_alike(info, dtype):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_samples(name, dtype, own_kernels, monkeypatch):
     monkeypatch.setattr(elementwise, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(walk, "MIN_ELEMENTS", 1)
     required = SAMPLES[name]
     families = set(map(family, required))
     reached, repeats = set(), 0

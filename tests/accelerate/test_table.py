@@ -19,6 +19,8 @@ def test_the_manual_lists_every_override():
     wanted = "\n".join(["| ATen operator | served by |", "|---|---|", *rows, ""])
     manual = (Path(__file__).parents[2] / "docs" / "acceleration.md").read_text()
     assert wanted in manual, f"put this table in docs/acceleration.md:\n{wanted}"
+    for module, names in table.FUNCTIONS.items():
+        assert f"- `{module.__name__}`: {', '.join(f'`{name}`' for name in names.split())}\n" in manual
 
 
 @pytest.mark.parametrize(

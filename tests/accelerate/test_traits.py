@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import halfwise as hw
 from halfwise._accelerate import elementwise, widened
+from halfwise._backends.cpu.lines import walk
 from tests.accelerate import traits
 from tests.accelerate.differential import converted
 from tests.accelerate.samples import SAMPLES, modules, samples, variants
@@ -23,6 +24,7 @@ MODULE_SHARES = 6
 @pytest.fixture(autouse=True)
 def _small_tensors_count_as_large(monkeypatch):
     monkeypatch.setattr(elementwise, "MIN_ELEMENTS", 1)
+    monkeypatch.setattr(walk, "MIN_ELEMENTS", 1)
     monkeypatch.setattr(widened, "_PIECE_ELEMENTS", 1)
 
 
@@ -107,6 +109,40 @@ def lstm(rng):
     return lambda *given: torch.lstm(*given, *settings, batch_first), (x, state, list(model.parameters()))
 
 
+def gru_or_rnn(rng):
+    steps, batch, inputs, width = sizes(rng, 4)
+    layers, (bias, bidirectional, batch_first) = rng.choice([1, 2]), rng.choices([False, True], k=3)
+    layer, run = rng.choice([(torch.nn.GRU, torch.gru), (torch.nn.RNN, torch.rnn_tanh)])
+    model = layer(inputs, width, layers, bias=bias, bidirectional=bidirectional).to(BF16)
+    x = leaf(batch, steps, inputs) if batch_first else leaf(steps, batch, inputs)
+    arguments = x, leaf(layers * (1 + bidirectional), batch, width), list(model.parameters())
+    return lambda *given: run(*given, bias, layers, 0.0, True, bidirectional, batch_first), arguments
+
+
+def normalisation(rng):
+    x = leaf(2, *sizes(rng, rng.randint(1, 4)))
+    by_channel, by_column = (leaf(2, x.shape[dim]).detach().unbind() for dim in (1, -1))
+    function, parameters = rng.choice(
+        [
+            (lambda x, *given: F.batch_norm(x, None, None, *given, training=True), by_channel),
+            (lambda x, weight, bias: F.batch_norm(x, *[x.new_ones(len(bias))] * 2, weight, bias), by_channel),
+            (lambda x, *given: F.group_norm(x, 1, *given), by_channel),
+            (lambda x, *given: F.layer_norm(x, x.shape[-1:], *given), by_column),
+            (lambda x, weight: F.rms_norm(x, x.shape[-1:], weight), by_column[:1]),
+        ]
+    )
+    return function, (x, *(each.clone().requires_grad_() for each in parameters))
+
+
+def resampling(rng):
+    functions = (
+        functools.partial(F.interpolate, scale_factor=2, mode="bilinear"),
+        functools.partial(F.adaptive_avg_pool2d, output_size=(1, 2)),
+        functools.partial(F.avg_pool2d, kernel_size=2, padding=1),
+    )
+    return rng.choice(functions), (leaf(*sizes(rng, 4)),)
+
+
 def convolution(rng):
     rank, groups, transposed = rng.choice([1, 2, 2, 3]), rng.choice([1, 2]), rng.random() < 0.3
     (batch, reads, writes), taps, dilation = sizes(rng, 3), rng.choices([1, 2], k=rank), rng.choice([1, 1, 2])
@@ -121,7 +157,7 @@ def table(rng):
     return rng.choice(functions), (leaf(*sizes(rng, rng.randint(0, 5))),)
 
 
-@pytest.mark.parametrize("case", [attention, lstm, convolution, table])
+@pytest.mark.parametrize("case", [attention, lstm, gru_or_rnn, normalisation, resampling, convolution, table])
 def test_dimensions_of_size_one_in_any_layout(case):
     rng = random.Random(0)
     assert all(compare(*case(rng), rng) for _ in range(40))

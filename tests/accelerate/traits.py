@@ -32,9 +32,23 @@ def traits(results, given):
             "is for inference": x.is_inference(),
             "can be resized": x.untyped_storage().resizable(),
             "shares memory with": [each is x.untyped_storage() for each in storages].index(True),
+            "number": number,
         }
-        for x in tensors
+        for number, x in enumerate(tensors, len(storages) - len(tensors))
     ]
+
+
+def _allow_a_new_tensor(ours, stock, are_gradients):
+    """Stock's are often views of a temporary, which allows nothing more than not being one.
+
+    Nor can a program rely on a gradient that is the upstream one, or a window on a larger temporary.
+    """
+    for mine, theirs in zip(ours, stock, strict=False):
+        is_new, is_theirs_new = (each["shares memory with"] == each["number"] for each in (mine, theirs))
+        if are_gradients or (is_new and is_theirs_new):
+            mine["is a view"] |= theirs["is a view"]
+        if are_gradients and is_new and (not is_theirs_new or theirs["offset"]):
+            mine.update({name: theirs[name] for name in ("shares memory with", "strides", "offset")})
 
 
 def assert_same_traits(ours, stock, what):
@@ -92,12 +106,11 @@ def assert_same_layouts(function, arguments):
 
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         if both := _both(functools.partial(forward, mode)):
+            _allow_a_new_tensor(*both, are_gradients=False)
             assert_same_traits(*both, f"under {mode.__name__}, output")
     for reverse_layout in (False, True):
         if both := _both(functools.partial(backward, reverse_layout)):
-            # Stock's are often views of a temporary, which allows nothing more than not being one.
-            for mine, theirs in zip(*both, strict=False):
-                mine["is a view"] |= theirs["is a view"]
+            _allow_a_new_tensor(*both, are_gradients=True)
             assert_same_traits(*both, "gradient")
 
 

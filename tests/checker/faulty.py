@@ -529,3 +529,11 @@ def rms_norm(x: torch.Tensor) -> torch.Tensor:
 @fault("overflow", "checker_tests.rms_norm", "float16", backward=False)
 def overflow_inside_an_operator():
     return lambda x: rms_norm(x) + 1, 300 + torch.randn(4, 64)  # cause
+
+
+@fault("precision", "aten.add", "bfloat16", phase="backward", loss_fn=torch.sum)
+def a_weight_that_a_loop_uses_at_every_step():
+    def target(x, weight):
+        return torch.stack([row * weight for row in x])  # cause
+
+    return target, (torch.ones(400, 2), torch.ones(2, requires_grad=True))

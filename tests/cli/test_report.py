@@ -75,10 +75,11 @@ def test_every_call_is_booked_once_and_ctrl_c_loses_none(tmp_path):
     (tmp_path / "program.py").write_text(COUNTED)
     finished = run("-m", "halfwise", "run", "--report", tmp_path / "program.py", expect=-signal.SIGINT)
     found = rows(finished.stderr)
-    left = {"_to_copy": 3, "_softmax": 1, "_softmax_backward_data": 1, "addmm": 1, "bmm": 1, "cumsum": 2000}
+    left = {"_to_copy": 3, "_softmax": 1, "addmm": 1, "bmm": 1, "cumsum": 2000}
     left |= {"add_": 1, "tril": 1, "triu": 1}
     served = {
         "mm": 3,
+        "_softmax_backward_data": 1,
         "halfwise::linear": 1,
         "special_i1": 1,
         "special_zeta": 1,
@@ -113,7 +114,7 @@ def test_the_program_runs_as_it_does_without_a_report(capsys):
     assert watched.stdout.count("compiled") == 1
     assert watched.stderr.index("IndexError") < watched.stderr.index("halfwise report")
     assert ("left", "_native_multi_head_attention", "bfloat16") in rows(watched.stderr)
-    assert rows(watched.stderr)["left", "tanh_backward", "bfloat16"][0] == 2
+    assert rows(watched.stderr)["left", "threshold_backward", "bfloat16"][0] == 2
 
 
 def test_the_table():

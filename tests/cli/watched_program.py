@@ -61,7 +61,7 @@ with torch.no_grad(), torch.profiler.profile() as profile:
 print([event.name for event in profile.events() if event.name.startswith("aten::") and not event.cpu_parent])
 
 compiled = torch.compile(
-    lambda x: (x * 0.1 + x.shape[0]).tanh(), backend=backend, fullgraph=True, dynamic=True
+    lambda x: (x * 0.1 + x.shape[0]).relu(), backend=backend, fullgraph=True, dynamic=True
 )
 for rows in (3, 5):
     leaf = torch.randn(rows, 2).bfloat16().requires_grad_()

@@ -55,7 +55,7 @@ def test_a_run_is_one_native_call_on_a_few_reused_buffers(monkeypatch):
 def test_backward_frees_saved_tensors_as_it_goes():
     def function(x, weights):
         for weight in weights:
-            x = (x @ weight).tanh()
+            x = (x @ weight).relu()
         return x
 
     weights = [(torch.randn(2048, 2048) / 64).bfloat16().requires_grad_() for _ in range(8)]

@@ -130,6 +130,25 @@ SERVED = {
     "torch.gelu_backward": Call(ATEN.gelu_backward, [_LARGE] * 2),
     "torch.i0": Call(torch.i0, [(4, 8)]),
     "torch.layer_norm_backward": Call(_layer_norm_backward, [(4, 8), (4, 8), (4, 1), (4, 1), (8,)]),
+    "torch.gru": Call(
+        lambda x, hidden, *parameters: torch.gru(x, hidden, parameters, True, 1, 0.0, True, False, False),
+        [(3, 2, 8), (1, 2, 4), (12, 8), (12, 4), (12,), (12,)],
+    ),
+    "torch.softmax": Call(lambda x: x.softmax(1), [_LARGE]),
+    "torch.log_softmax": Call(lambda x: x.log_softmax(1), [(4, 8)]),
+    "torch.cross_entropy": Call(
+        lambda x, *others: F.cross_entropy(x, *others, reduction="sum"), [(6, 8), INDEX]
+    ),
+    "torch.layer_norm": Call(lambda x, *others: F.layer_norm(x, [128], *others), [_LARGE, (128,), (128,)]),
+    "torch.rms_norm": Call(lambda x, weight: F.rms_norm(x, [128], weight), [_LARGE, (128,)]),
+    "torch.group_norm": Call(lambda x, *others: F.group_norm(x, 2, *others), [_LARGE, (128,), (128,)]),
+    "torch.batch_norm": Call(
+        lambda x, *others: F.batch_norm(x, None, None, *others, True), [_LARGE, (128,), (128,)]
+    ),
+    "torch.avg_pool2d": Call(lambda x: F.avg_pool2d(x, 2), [(1, *_LARGE)]),
+    "torch.dot": Call(torch.dot, [(MIN_ELEMENTS,)] * 2),
+    "torch.tanh": Call(torch.tanh, [_LARGE]),
+    "torch.logsumexp": Call(lambda x: x.logsumexp(1), [(4, 8)]),
     "torch.embedding_backward": Call(
         lambda *x: ATEN.embedding_dense_backward(*x, 4, -1, False), [(6, 8), INDEX]
     ),

@@ -59,9 +59,5 @@ def gradients(call, tensors, unpack):
 @pytest.mark.parametrize("hook", HOOKS)
 def test_the_gradients_are_as_without_the_hook(hook, name):
     call, tensors = LAYERS[name], LAYERS[name].tensors(HALF)
-    if (hook, name) == ("narrowed", "attention"):  # PyTorch saves the same float32 statistics, and refuses
-        with pytest.raises(RuntimeError, match="Float"):
-            gradients(call, tensors, HOOKS[hook])
-    else:
-        expected = [x.double() for x in gradients(call, tensors, lambda x: x)]
-        assert_right(gradients(call, tensors, HOOKS[hook]), expected)
+    expected = [x.double() for x in gradients(call, tensors, lambda x: x)]
+    assert_right(gradients(call, tensors, HOOKS[hook]), expected)

@@ -79,8 +79,8 @@ def test_a_readable_tensor_gives_the_right_result(kind, name):
     for tensors, spoilt, position in spoilt_in_turn(name, READABLE[kind], floats_only=changes_values):
         if name in WRITING and position == len(spoilt) - 1 and (changes_values or kind == "inference"):
             continue  # PyTorch does not let these be written
-        if (kind, name, position) == ("zero", "torch.lstm", 2):
-            continue  # PyTorch's own LSTM takes the call, and refuses it
+        if (kind, name, position) in (("zero", "torch.lstm", 2), ("zero", "torch.group_norm", 0)):
+            continue  # PyTorch's own kernel takes the call, and refuses it
         expected = exact(name, spoilt if changes_values else tensors)
         assert_right(run(name, spoilt), expected)
 
@@ -137,9 +137,13 @@ def test_a_foreign_tensor_gets_pytorchs_own_answer(kind, name):
         except Exception as error:
             return type(error)
 
-    for _, spoilt, _ in spoilt_in_turn(name, FOREIGN[kind]):
+    for tensors, spoilt, _ in spoilt_in_turn(name, FOREIGN[kind]):
         stock = outcome(lambda: tree_leaves(CALLS[name].function(*spoilt)))  # noqa: B023
-        assert outcome(lambda: run(name, spoilt)) == stock  # noqa: B023
+        ours = outcome(lambda: run(name, spoilt))  # noqa: B023
+        if kind == "sparse" and isinstance(stock, type) and not isinstance(ours, type):
+            assert_right(run(name, spoilt), exact(name, tensors))  # a product that only float32 has
+        else:
+            assert ours == stock
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -25,8 +25,8 @@ def float_positions(name):
     return [i for i, x in enumerate(CALLS[name].arguments) if isinstance(x, tuple)]
 
 
-# Dropout draws other numbers for a batch, and PyTorch cannot map over the other two.
-NOT_MAPPED = ("torch.attention dropout", "torch.lstm", "torch.layer_norm_backward")
+# Dropout draws other numbers for a batch, and PyTorch cannot map over the others.
+NOT_MAPPED = ("torch.attention dropout", "torch.lstm", "torch.gru", "torch.layer_norm_backward")
 
 
 @pytest.mark.parametrize("name", [name for name in [*DISTINCT, *SERVED] if name not in NOT_MAPPED])
@@ -74,7 +74,7 @@ def test_forward_mode_by_each_argument_agrees_with_differences(differentiate, na
             with pytest.raises(RuntimeError):  # PyTorch has no such derivative either
                 derivative(*tensors, tangent)
             continue
-        if name in ("torch.lstm", "torch.layer_norm_backward"):  # PyTorch's formulas, which cancel in half
+        if name == "torch.layer_norm_backward":  # PyTorch's formula, which cancels in half
             assert_right(results, [x.double() for x in tree_leaves(derivative(*tensors, tangent))])
         else:
             assert_right(

@@ -17,6 +17,8 @@ from halfwise._backends import cpu
 from halfwise._backends.cpu import isa as isas
 from halfwise._backends.cpu.jit import compiler
 from halfwise._backends.cpu.jit.kernel import Code, Kernel
+from halfwise._backends.cpu.lines import cross_entropy
+from halfwise._backends.cpu.lines.reductions import sums
 from tests.faults import jobs
 
 
@@ -49,6 +51,8 @@ def variants(row, dtype):
     with (
         mock.patch.object(isas, "current", return_value=stand_in),
         mock.patch.object(Kernel, "_load", record),
+        # Nothing runs, so what a kernel should have summed must not decide what is asked for next.
+        mock.patch.object(cross_entropy, "sums", lambda terms, shape, out: sums(terms, shape, out).zero_()),
         hw.enable(),
     ):
         for name in jobs.JOBS:

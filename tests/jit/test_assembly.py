@@ -24,6 +24,8 @@ PRODUCT = {
     isas.BASELINE: r"\smulps",
 }
 WITHOUT_SUMS = {"look_up_values", "scale_by_derivatives", "regroup_runs", "run_chain"}
+WITHOUT_SUMS |= {"join_forward", "join_backward", "reduce_lines", "find_extreme", "softmax_gradient"}
+WITHOUT_SUMS |= {"normalise_rows", "sum_pieces"}
 DTYPES = [torch.float16, torch.bfloat16][: 1 + IS_FULL_SCALE]
 
 variants_for = functools.cache(variants)
@@ -65,7 +67,7 @@ def test_the_register_tile(row, a_order):
 def test_the_tiles_that_use_every_register_of_avx2_do_not_spill(dtype):
     variant = Variant(dtype, dtype, dtype, Order.ALONG_DEPTH, Order.ALONG_DEPTH)
     texts = [assembly("dots", isas.AVX2, ("widened", "sums"), (variant, 8, (4, 3)))]
-    texts += [assembly("streamed", isas.AVX2, ("packed_a", "sums"), (variant, rows)) for rows in (16, 24, 32)]
+    texts += [assembly("streamed", isas.AVX2, ("widened", "sums"), (variant, rows)) for rows in (16, 24, 32)]
     for text in texts:
         loops = [loop for loop in inner_loops(text, PRODUCT[isas.AVX2]) if loop.products]
         assert loops

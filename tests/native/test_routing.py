@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import halfwise as hw
-from halfwise._accelerate import lstm
+from halfwise._accelerate import recurrent
 from halfwise._backends import mlp
 from halfwise._backends.cpu.attention import route as attention
 from halfwise._backends.cpu.convolution import launch
@@ -147,7 +147,7 @@ def test_a_split_backward_can_be_differentiated(pose_as):
 )
 def test_an_lstm_is_fused_unless_onednn_is_tuned_for_the_pass(cpu, working, ours, pose_as, monkeypatch):
     pose_as(cpu)
-    fused = calls_to(monkeypatch, lstm, "_layers")
+    fused = calls_to(monkeypatch, recurrent, "_layers")
     for name in ("inference", "training"):
         fused.clear()
         with hw.enable(), torch.set_grad_enabled(name == "training"):

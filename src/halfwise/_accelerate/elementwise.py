@@ -9,9 +9,16 @@ import torch
 import torch.nn.functional as F
 
 from .._backends import tabulated
+from .._backends.operands import check_storages
+from .._backends.strides import elementwise_strides
 from .._backends.tabulated import Definition
+from .._internals import autograd
+from .._internals.dispatch import hide_from_dynamo
+from .._internals.interception import hidden_from_modes
+from .._internals.operators import OpOverload
 from .._internals.tensors import takes_custom_operators
 from .._ops.tabulate import tabulate_op
+from . import fused, whole
 
 Tensor = torch.Tensor
 
@@ -50,8 +57,8 @@ _GELU = {
 }
 SILU = Definition("aten.silu", F.silu, lambda x: _gated_slope(x, x, 1))
 MISH = Definition("aten.mish", F.mish, _mish_slope)
-SIGMOID = Definition("aten.sigmoid", torch.sigmoid)
-TANH = Definition("aten.tanh", torch.tanh)
+SIGMOID = Definition("aten.sigmoid", torch.sigmoid, lambda x: x.sigmoid() * (-x).sigmoid())
+TANH = Definition("aten.tanh", torch.tanh, lambda x: 4 * (2 * x).sigmoid() * (-2 * x).sigmoid())
 ERF = Definition("aten.erf", torch.erf)
 # PyTorch's float16 power is scalar code, even for a square. These occur in models and their derivatives.
 _POWERS: Mapping[float, Definition] = {
@@ -73,6 +80,44 @@ def gradient(definition: Definition | None, grad: Tensor, x: Tensor) -> Tensor |
     if (grad.dtype, grad.shape, grad.stride()) != (x.dtype, x.shape, x.stride()):
         return None
     return tabulated.scaled_derivatives(grad, x, definition.name, 1)
+
+
+def saturating(op: OpOverload, definition: Definition, x: Tensor) -> Tensor | None:
+    """Sigmoid or tanh, with a slope from the input. PyTorch's, from the rounded output, soon becomes 0."""
+    if not whole.is_differentiated(x):
+        return None
+    if whole.is_traced(x) and not autograd.is_transformed() and whole.are_dense(x):
+        return _Saturating.apply(x.clone(), x.detach(), definition)
+    if not (x.numel() >= MIN_ELEMENTS and fused.can_fuse(x)):
+        return whole.call(op, torch.float32, None, x)
+    with hidden_from_modes():
+        check_storages(x)
+        return _Saturating.apply(x.clone(), x.detach(), definition)
+
+
+class _Saturating(torch.autograd.Function):
+    """It saves a copy, since PyTorch lets the caller change the input. The input itself gives the strides."""
+
+    @staticmethod
+    def forward(ctx: Any, copy: Tensor, x: Tensor, definition: Definition) -> Tensor:
+        out = definition.formulas[0](x)
+        fused.save_for_backward(ctx, copy)
+        ctx.definition, ctx.strides = definition, out.stride()
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
+        (x,), definition = ctx.saved_tensors, ctx.definition
+        if fused.can_fuse_backward(ctx, [x], [grad]):
+            with hidden_from_modes():
+                strides = elementwise_strides(x.shape, grad.stride(), ctx.strides)
+                return tabulated.scaled_derivatives(grad, x, definition.name, 1, strides), None, None
+        return (grad * definition.formulas[1](x.float())).to(x.dtype), None, None
+
+
+hide_from_dynamo(_Saturating.backward)
 
 
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor | None:

@@ -28,8 +28,14 @@ def can_fuse(*tensors: torch.Tensor | None) -> bool:
     return are_plain and as_in_forward(can_fuse, not interception.is_watched())
 
 
-def needs_backward(*tensors: torch.Tensor) -> bool:
+def needs_backward(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and autograd.any_requires_grad(*tensors)
+
+
+def copy_of(x: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy to save."""
+    check_storages(x)
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def save_for_backward(ctx: Any, *tensors: torch.Tensor | None) -> None:
@@ -72,5 +78,8 @@ def gradients_of(
         ]
         outputs = formula(*views)
     wanted = [view for view, is_needed in zip(views, needed, strict=True) if is_needed]
-    results = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=recorded))
+    outputs, grads = zip(
+        *((y, grad) for y, grad in zip(outputs, grads, strict=True) if y.numel()), strict=True
+    )
+    results = iter(torch.autograd.grad(outputs, wanted, grads, create_graph=recorded, allow_unused=True))
     return [next(results) if is_needed else None for is_needed in needed]

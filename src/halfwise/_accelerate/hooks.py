@@ -2,23 +2,25 @@
 
 A hook stays until exit, since removing one while another thread is inside it crashes the process. Most sit on
 the BackendSelect key, below autograd and autocast. There they see backward passes, `inference_mode` and
-compiled code, and can hand a call back without holding the GIL.
+compiled code, and can hand a call back without holding the GIL. A few replace a back end's own kernel, where
+BackendSelect is taken or would cost too many calls.
 """
 
 import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .._containers import tensors_in
 from .._internals import dispatch, operators
 from .._internals.checkpoint import saved_tensor_hooks
 from .._internals.operators import OpOverload
-from .._internals.subclasses import are_plain, call_plainly, plain
+from .._internals.subclasses import are_plain, are_plain_or_lists, call_plainly, plain
 from .._process import after_exit_handlers
 from .override import Function
 from .recomputation import as_in_forward
@@ -52,9 +54,10 @@ def is_serving() -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Handler:
-    function: Function
+    function: Function | None
     keys: int | None = dispatch.DENSE_CPU_KEYS  # of the calls that it takes, or None for any
     switched: bool = True  # whether it takes them only under `enable()`
+    sparse: Function | None = None  # for calls with a COO tensor
 
 
 _handlers: dict[tuple[OpOverload, str], dict[torch.dtype, Handler]] = {}
@@ -70,6 +73,8 @@ def set_handler(
         if (op, key) not in _handlers:
             _libraries[:] = _libraries or [dispatch.lasting_library("aten")]
             handlers: dict[torch.dtype, Handler] = {}
+            if key == ABOVE_AUTOGRAD:
+                dispatch.keep_traceable(op)
             hook = _hook(op, key, handlers, promotes)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
@@ -82,48 +87,65 @@ def remove_handler(op: OpOverload, key: str, dtype: torch.dtype) -> None:
     _handlers.get((op, key), {}).pop(dtype, None)
 
 
+def is_on(asker: Hashable) -> bool:
+    """Whether a half call is to be served now."""
+    return _thread.is_serving or (as_in_forward(asker, active) if saved_tensor_hooks() else active)
+
+
 def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promotes: bool) -> Function:
     """Make the kernel for `op` on `key`.
 
     Every call of `op` pays for it, on any device, so a call that no handler takes runs no other Python.
     """
-    hand_back = dispatch.redispatcher(op)
+    is_last = key not in (BELOW_AUTOGRAD, ABOVE_AUTOGRAD)
+    hand_back = dispatch.current_kernel(op, key) if is_last else dispatch.redispatcher(op)
     onward: dict[int, Any] = {}  # by a call's keys: making a key set costs as much as the rest of this
-    if promotes and [each.position for each in operators.tensor_arguments(op)][:2] == [0, 1]:
+    positions = [each.position for each in operators.tensor_arguments(op)]
+    if promotes and positions[:2] == [0, 1]:
         hand_back = functools.partial(_with_numbers_as_tensors, hand_back)
     usual = () if promotes else (torch.Tensor, torch.nn.Parameter)
-    dtype_of: Callable[..., Any] = torch.result_type if promotes else _first_dtype
+    dtype_of = _promoted_dtype if promotes else _requested_dtype if operators.is_factory(op) else _first_dtype
+    need_no_alias = are_plain if operators.takes_tensor_lists(op) else are_plain_or_lists
 
     def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
         first, bits = arguments[0], keys.raw_repr()
-        dtype = first.dtype if type(first) in usual else dtype_of(*map(plain, arguments[:2]))
-        handler = handlers.get(dtype)
-        if (
-            handler is not None
-            and (handler.keys == bits or handler.keys is None)
-            and (
-                not handler.switched
-                or _thread.is_serving
-                or (as_in_forward(hook, active) if saved_tensor_hooks() else active)
-            )
-        ):
-            if not keywords and are_plain(map(type, arguments)):
-                result = handler.function(*arguments)
+        handler = handlers.get(first.dtype if type(first) in usual else dtype_of(arguments, keywords))
+        if handler is not None:
+            if handler.keys == bits or handler.keys is None:
+                function = handler.function
             else:
-                result = call_plainly(handler.function, arguments, keywords)
-            if result is not None:
-                return result
+                function = handler.sparse if bits in dispatch.SPARSE_CPU_KEYS else None
+            if function is not None and (not handler.switched or is_on(hook)):
+                if need_no_alias(map(type, (*arguments, *keywords.values()) if keywords else arguments)):
+                    result = function(*arguments, **keywords)
+                else:
+                    result = call_plainly(function, arguments, keywords)
+                if result is not None:
+                    return result
         if bits not in onward:
-            onward[bits] = dispatch.keys_after(key, keys)
+            onward[bits] = keys if is_last else dispatch.keys_after(key, keys)
         return hand_back(onward[bits], *arguments, **keywords)
 
     return hook
 
 
-def _first_dtype(first: Any, *others: Any) -> torch.dtype | None:
-    """The dtype of a tensor, or of the first in a list. None for any other argument."""
-    tensor = first[0] if isinstance(first, list) and first else first
-    return tensor.dtype if isinstance(tensor, torch.Tensor) else None
+def _promoted_dtype(arguments: Sequence[Any], keywords: Any) -> Any:
+    return torch.result_type(*map(plain, arguments[:2]))
+
+
+def _first_dtype(arguments: Sequence[Any], keywords: Any) -> Any:
+    """That of the first tensor, which may follow a number or be in a list."""
+    found = tensors_in(plain(list(arguments[:2])))
+    return found[0].dtype if found else None
+
+
+def _requested_dtype(arguments: Any, keywords: dict[str, Any]) -> Any:
+    """That of a factory's result."""
+    return (
+        plain(keywords["out"]).dtype
+        if "out" in keywords
+        else keywords.get("dtype") or torch.get_default_dtype()
+    )
 
 
 def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, **keywords: Any) -> Any:

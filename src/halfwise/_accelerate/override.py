@@ -23,19 +23,22 @@ class Out(enum.Enum):
     COPIED = "if it has the result's dtype, and its shape or no elements"
     CAST = "by the rules of PyTorch's elementwise operators, which cast and resize"
     PASSED = "the function takes `out=`, and writes there itself"
+    LEFT = "the `out=` form is not hooked, since PyTorch's own operators call it too often"
 
 
 class Override(NamedTuple):
     """One ATen operator that `enable()` serves, with its `out=` and in-place forms."""
 
     name: str  # with its overload's, unless that is the default one
-    dtypes: Set[torch.dtype]  # of the first argument, for the calls to serve
+    dtypes: Set[torch.dtype]  # of the first tensor, or of what a factory makes, for the calls to serve
     # It runs below autograd, on dense CPU tensors of no subclass.
     function: Function | None = None
     # It runs above autograd, which records what it calls and not the operator. It may get traced tensors.
     above_autograd: Function | None = None
     out: Out = Out.COPIED
-    sparse: bool = False  # whether `function` takes a COO tensor instead
+    sparse: Function | None = None  # as `function`, for calls with a COO tensor
+    # The key of the back end whose kernel `function` replaces. It then serves the one overload.
+    backend: str | None = None
     # Whether `dtypes` are those of a floating-point result, from two operands of which one may be a number.
     promotes: bool = False
 
@@ -46,23 +49,31 @@ class Form(NamedTuple):
     op: OpOverload
     function: Function | None
     above_autograd: Function | None
+    sparse: Function | None = None
 
 
 def forms(override: Override) -> Iterator[Form]:
     """The declared overload, and each other form with a kernel of its own. The rest call one of these."""
     op, below, above = operators.aten_operator(override.name), override.function, override.above_autograd
+    if override.backend:
+        yield Form(op, below, above)
+        return
     if operators.takes_numbers(op):
         raise ValueError(f"halfwise cannot override {op}: a call such as `x * 2` could not be handed back")
-    yield Form(op, below, above)
+    yield Form(op, below, above, override.sparse)
     # Above autograd, only an elementwise operator can be put in place for the price of a copy.
     if torch.Tag.pointwise not in op.tags:
         above = None
-    if out_op := operators.out_form(op):
-        into = below and functools.partial(_into, override, out_op, operators.out_names(out_op))
-        yield Form(out_op, into, above and functools.partial(_traced_into, above))
+    by_layout = override, override._replace(function=override.sparse, out=Out.COPIED)
+    if override.out is not Out.LEFT and (out_op := operators.out_form(op)):
+        names = operators.out_names(out_op)
+        into, sparse = (each.function and functools.partial(_into, each, out_op, names) for each in by_layout)
+        yield Form(out_op, into, above and functools.partial(_traced_into, above), sparse)
     if in_place_op := operators.in_place_form(op):
-        in_place = below and functools.partial(_in_place, override, in_place_op)
-        yield Form(in_place_op, in_place, above and functools.partial(_recorded_in_place, above))
+        in_place, sparse = (
+            each.function and functools.partial(_in_place, each, in_place_op) for each in by_layout
+        )
+        yield Form(in_place_op, in_place, above and functools.partial(_recorded_in_place, above), sparse)
 
 
 def _into(override: Override, op: OpOverload, names: list[str], /, *arguments: Any, **keywords: Any) -> Any:
@@ -78,7 +89,7 @@ def _into(override: Override, op: OpOverload, names: list[str], /, *arguments: A
         ):
             return None  # it would grow over an input
     read = arguments if torch.Tag.pointwise in op.tags else arguments[:1]
-    if any(isinstance(x, torch.Tensor) and overlap_in_part(outs[0], x) for x in read):
+    if not is_in_memory(outs[0]) or any(is_in_memory(x) and overlap_in_part(outs[0], x) for x in read):
         return None
     if (served := function(*arguments, **keywords)) is None:
         return None

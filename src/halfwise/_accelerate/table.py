@@ -1,50 +1,50 @@
 """Every ATen operator that `enable()` serves, as one declaration each, and putting them in place."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from .. import _compile_cache
-from .._backends import tabulated
 from .._backends.cpu import attention as flash
 from .._backends.cpu import convolution
 from .._backends.cpu.gemm import Form as Product
-from .._backends.cpu.sums import embedding, indexing, layer_norm, sparse
-from .._internals import dispatch
-from .._internals.operators import OpOverload
-from . import attention, elementwise, hooks, lstm, products, sums, widened
+from .._backends.cpu.lines import reductions
+from .._backends.cpu.lines import softmax as softmax_kernels
+from .._backends.cpu.norms import channels, layer
+from .._backends.cpu.recurrent.cells import Cell
+from .._backends.cpu.resampling import launch as resampling
+from .._backends.cpu.sums import embedding, indexing
+from .._backends.cpu.sums import sparse as sparse_sums
+from .._internals.operators import OpOverload, aten_operator
+from . import (
+    attention,
+    declare,
+    elementwise,
+    functional,
+    hooks,
+    norms,
+    products,
+    recurrent,
+    softmax,
+    sparse,
+    sums,
+    traced_sums,
+    whole,
+    widened,
+)
+from .declare import HALF, HALF_OR_AUTOCAST
 from .override import Form, Function, Out, Override, forms
-
-HALF = frozenset((torch.bfloat16, torch.float16))
-# Under autocast, a layer that is served above autograd gets float32, and does the casting.
-HALF_OR_AUTOCAST = HALF | {torch.float32}
-
-
-def _special(name: str) -> Override:
-    """One of `hw.special`'s functions, whose derivative is ours too."""
-    ours = name.removeprefix("special_")
-    return Override(
-        name, HALF, partial(tabulated.values, name=ours), partial(elementwise.recorded, ours), Out.CAST
-    )
-
-
-def _in_float64(name: str, above_autograd: Function | None = None) -> Override:
-    return Override(name, HALF, partial(widened.in_float64, name), above_autograd, Out.CAST, promotes=True)
-
-
-def _in_float32(name: str, only: Callable[..., bool] | None = None, batched: bool = True) -> Override:
-    return Override(name, HALF, partial(widened.in_float32, name, only, batched))
-
 
 # By what computes them, as the manual lists them.
 OVERRIDES = {
     "the [product kernels](#who-computes-a-product)": [
-        Override("mm", HALF, partial(products.product, Product.MM), out=Out.PASSED),
-        Override("bmm", HALF, partial(products.product, Product.BMM), out=Out.PASSED),
-        Override("mv", HALF, partial(products.product, Product.MV), out=Out.PASSED),
-        Override("addmm", HALF, partial(products.added, Product.MM), out=Out.PASSED),
+        declare.product("mm", partial(products.product, Product.MM)),
+        declare.product("bmm", partial(products.product, Product.BMM)),
+        declare.product("mv", partial(products.product, Product.MV)),
+        declare.product("addmm", partial(products.added, Product.MM)),
         Override("baddbmm", HALF, partial(products.added, Product.BMM), out=Out.PASSED),
         Override("addmv", HALF, partial(products.added, Product.MV), out=Out.PASSED),
         Override("addbmm", HALF, products.addbmm),
@@ -54,14 +54,55 @@ OVERRIDES = {
         Override("convolution_backward", HALF, convolution.backward),
     ],
     "the [attention kernels](#attention)": [
-        Override("scaled_dot_product_attention", HALF, above_autograd=attention.with_dropout),
+        Override("scaled_dot_product_attention", HALF, above_autograd=attention.attend),
         Override("_scaled_dot_product_flash_attention_for_cpu", HALF, flash.forward),
         Override("_scaled_dot_product_flash_attention_for_cpu_backward", HALF, flash.backward),
     ],
-    "[a product and one fused pass a step](#lstm)": [
-        # On both levels, since inference mode passes autograd by.
-        Override("lstm.input", HALF_OR_AUTOCAST, lstm.padded, lstm.padded),
-        Override("lstm.data", HALF_OR_AUTOCAST, lstm.packed, lstm.packed),
+    "[a product and one fused pass a step](#recurrent-layers)": [
+        declare.on_both_levels(name, partial(recurrent.serve, aten_operator(name)), HALF_OR_AUTOCAST)
+        for name in (f"{cell.value}.{form}" for cell in Cell for form in ("input", "data"))
+    ],
+    "the [softmax kernels](numerics.md#softmax-and-cross-entropy)": [
+        Override("_softmax", HALF, softmax_kernels.softmax),
+        Override("_softmax_backward_data", HALF, softmax_kernels.softmax_backward, softmax.traced_backward),
+        Override("_log_softmax", HALF, softmax_kernels.log_softmax, softmax.log_softmax),
+        declare.on_both_levels("cross_entropy_loss", softmax.cross_entropy),
+    ],
+    "the [norm kernels](numerics.md#norms)": [
+        declare.norm("native_layer_norm", layer.layer_norm),
+        Override("native_layer_norm_backward", HALF, layer.backward),
+        declare.on_both_levels("rms_norm", norms.rms_norm),
+        declare.norm("native_group_norm", channels.group_norm),
+        Override("native_group_norm_backward", HALF, channels.group_norm_backward),
+        declare.norm("native_batch_norm"),
+        declare.norm("_native_batch_norm_legit"),
+        declare.norm("_native_batch_norm_legit.no_stats"),
+        declare.norm("_batch_norm_with_update"),
+        Override("native_batch_norm_backward", HALF, channels.batch_norm_backward),
+    ],
+    "reduction and resampling kernels, from 16,384 elements up": [
+        Override("sum.dim_IntList", HALF, reductions.total, out=Out.LEFT),
+        Override("dot", HALF, reductions.dot),
+        Override(
+            "linalg_vector_norm",
+            HALF,
+            reductions.vector_norm,
+            declare.whole_call("linalg_vector_norm", whole.is_other_norm),
+        ),
+        Override("argmax", HALF, partial(reductions.place_of_extreme, True)),
+        Override("argmin", HALF, partial(reductions.place_of_extreme, False)),
+        Override("upsample_bilinear2d", HALF, resampling.bilinear),
+        Override("upsample_bilinear2d_backward", HALF, resampling.bilinear_backward),
+        Override("avg_pool2d", HALF, resampling.average_pool),
+        declare.first_of(
+            resampling.average_pool_backward,
+            declare.in_float32("avg_pool2d_backward", partial(widened.windows_overlap, 2)),
+        ),
+        Override("_adaptive_avg_pool2d", HALF, resampling.adaptive_pool),
+        declare.first_of(
+            resampling.adaptive_pool_backward,
+            declare.in_float32("_adaptive_avg_pool2d_backward", partial(widened.pooled_upward, 2)),
+        ),
     ],
     "tables, from 16,384 elements up": [
         Override("gelu", HALF, elementwise.gelu),
@@ -70,89 +111,165 @@ OVERRIDES = {
         Override("silu_backward", HALF, partial(elementwise.gradient, elementwise.SILU)),
         Override("mish", HALF, partial(elementwise.values, elementwise.MISH)),
         Override("mish_backward", HALF, partial(elementwise.gradient, elementwise.MISH)),
-        Override("sigmoid", HALF, partial(elementwise.values, elementwise.SIGMOID)),
-        Override("tanh", HALF, partial(elementwise.values, elementwise.TANH)),
+        declare.saturating("sigmoid", elementwise.SIGMOID),
+        declare.saturating("tanh", elementwise.TANH),
         Override("erf", HALF, partial(elementwise.values, elementwise.ERF)),
-        Override("pow.Tensor_Scalar", {torch.float16}, elementwise.power),
+        Override(
+            "pow.Tensor_Scalar",
+            {torch.float16},
+            elementwise.power,
+            declare.whole_call("pow.Tensor_Scalar", whole.is_root),
+        ),
     ],
     "[correctly rounded tables](special.md)": [
-        _special("i0"),
-        _special("special_i0e"),
-        _special("special_i1"),
-        _special("special_i1e"),
-        _special("special_airy_ai"),
-        _special("special_bessel_j0"),
-        _special("special_bessel_j1"),
-        _special("special_bessel_y0"),
-        _special("special_bessel_y1"),
-        _special("special_erfcx"),
-        _special("special_log_ndtr"),
-        _special("special_ndtri"),
-        _special("special_modified_bessel_i0"),
-        _special("special_modified_bessel_i1"),
-        _special("special_modified_bessel_k0"),
-        _special("special_modified_bessel_k1"),
-        _special("special_scaled_modified_bessel_k0"),
-        _special("special_scaled_modified_bessel_k1"),
-        _special("special_spherical_bessel_j0"),
+        declare.special("i0"),
+        declare.special("special_i0e"),
+        declare.special("special_i1"),
+        declare.special("special_i1e"),
+        declare.special("special_airy_ai"),
+        declare.special("special_bessel_j0"),
+        declare.special("special_bessel_j1"),
+        declare.special("special_bessel_y0"),
+        declare.special("special_bessel_y1"),
+        declare.special("special_erfcx"),
+        declare.special("special_log_ndtr"),
+        declare.special("special_ndtri"),
+        declare.special("special_modified_bessel_i0"),
+        declare.special("special_modified_bessel_i1"),
+        declare.special("special_modified_bessel_k0"),
+        declare.special("special_modified_bessel_k1"),
+        declare.special("special_scaled_modified_bessel_k0"),
+        declare.special("special_scaled_modified_bessel_k1"),
+        declare.special("special_spherical_bessel_j0"),
     ],
     "PyTorch's float64 kernels, [rounded once](special.md)": [
-        _in_float64("special_zeta", widened.recorded_zeta),
+        declare.in_float64("special_zeta", widened.recorded_zeta),
         Override("special_zeta.self_scalar", HALF, above_autograd=widened.recorded_zeta, promotes=True),
-        _in_float64("special_chebyshev_polynomial_t"),
-        _in_float64("special_chebyshev_polynomial_u"),
-        _in_float64("special_chebyshev_polynomial_v"),
-        _in_float64("special_chebyshev_polynomial_w"),
-        _in_float64("special_shifted_chebyshev_polynomial_t"),
-        _in_float64("special_shifted_chebyshev_polynomial_u"),
-        _in_float64("special_shifted_chebyshev_polynomial_v"),
-        _in_float64("special_shifted_chebyshev_polynomial_w"),
-        _in_float64("special_hermite_polynomial_h"),
-        _in_float64("special_hermite_polynomial_he"),
-        _in_float64("special_laguerre_polynomial_l"),
-        _in_float64("special_legendre_polynomial_p"),
+        declare.in_float64("special_chebyshev_polynomial_t"),
+        declare.in_float64("special_chebyshev_polynomial_u"),
+        declare.in_float64("special_chebyshev_polynomial_v"),
+        declare.in_float64("special_chebyshev_polynomial_w"),
+        declare.in_float64("special_shifted_chebyshev_polynomial_t"),
+        declare.in_float64("special_shifted_chebyshev_polynomial_u"),
+        declare.in_float64("special_shifted_chebyshev_polynomial_v"),
+        declare.in_float64("special_shifted_chebyshev_polynomial_w"),
+        declare.in_float64("special_hermite_polynomial_h"),
+        declare.in_float64("special_hermite_polynomial_he"),
+        declare.in_float64("special_laguerre_polynomial_l"),
+        declare.in_float64("special_legendre_polynomial_p"),
     ],
     "kernels that [add in float32](numerics.md#long-sums)": [
-        Override("native_layer_norm_backward", HALF, layer_norm.layer_norm_backward),
         Override("embedding_dense_backward", HALF, embedding.embedding_backward),
         Override("_embedding_bag_dense_backward", HALF, embedding.bag_backward),
         Override("_index_put_impl_", HALF, indexing.index_put_),  # every form of `index_put` calls it
         Override("put_", HALF, indexing.put_),
-        Override("index_add", HALF, indexing.index_add, sums.traced_index_add, Out.PASSED),
-        Override("index_reduce", HALF, indexing.index_reduce, out=Out.PASSED),
+        Override(
+            "index_add",
+            HALF,
+            indexing.index_add,
+            declare.whole_call("index_add", traced_sums.adds_float16),
+            Out.PASSED,
+        ),
+        Override(
+            "index_reduce",
+            HALF,
+            indexing.index_reduce,
+            declare.whole_call("index_reduce", whole.needs_wide_reduction),
+            Out.PASSED,
+        ),
         Override("unfold_backward", HALF, sums.unfold_backward),
-        Override("nll_loss_forward", HALF, partial(sums.nll_loss, "nll_loss_forward")),
-        Override("nll_loss2d_forward", HALF, partial(sums.nll_loss, "nll_loss2d_forward")),
-        Override("_coalesce", HALF, sparse.coalesce, sparse=True),
-        Override("_to_dense", HALF, sparse.to_dense, sparse=True),
+        declare.nll_loss("nll_loss_forward"),
+        declare.nll_loss("nll_loss2d_forward"),
+        Override("_coalesce", HALF, sparse=sparse_sums.coalesce),
+        Override("_to_dense", HALF, sparse=sparse_sums.to_dense),
     ],
     "float32 operators, in what `torch.compile` traces": [
-        Override("index_put", HALF, above_autograd=sums.traced_index_put),
-        Override("scatter_add", HALF, above_autograd=sums.traced_scatter_add),
-        Override("scatter_add_", HALF, above_autograd=sums.traced_scatter_add_),
+        *declare.above_autograd("index_put", traced_sums.accumulates),
+        *declare.above_autograd("scatter_add", whole.is_traced),
+        declare.in_place("index_put_", "index_put", traced_sums.accumulates, is_served=True),
+        declare.in_place("index_add_", "index_add", traced_sums.adds_float16, is_served=True),
+        *declare.above_autograd("put", traced_sums.accumulates),
+        declare.in_place("put_", "put", traced_sums.accumulates, is_served=True),
+        # PyTorch's own kernel widens the whole target too.
+        declare.in_place("scatter_add_", "scatter_add", whole.is_traced),
+        declare.in_place("scatter_reduce_.two", "scatter_reduce.two", whole.is_long_reduction),
+        declare.in_place("index_reduce_", "index_reduce", whole.needs_wide_reduction),
     ],
     "PyTorch's float32 kernels, [rounded once](numerics.md#long-sums)": [
-        _in_float32("col2im"),
+        declare.in_float32("col2im"),
+        declare.in_float32("glu_backward"),
         # Forward too, or the two passes could round a position to different pixels.
-        _in_float32("grid_sampler_2d"),
-        _in_float32("grid_sampler_2d_backward"),
-        _in_float32("grid_sampler_3d"),
-        _in_float32("grid_sampler_3d_backward"),
-        _in_float32("histc", batched=False),
-        _in_float32("segment_reduce", widened.adds_segments, batched=False),
-        _in_float32("_trilinear", widened.has_exact_products, batched=False),  # `bilinear` and its backward
-        _in_float32("replication_pad1d_backward"),
-        _in_float32("replication_pad2d_backward"),
-        _in_float32("replication_pad3d_backward"),
-        _in_float32("avg_pool2d_backward", partial(widened.windows_overlap, 2)),
-        _in_float32("max_pool2d_with_indices_backward", partial(widened.dilated_windows_overlap, 2)),
-        _in_float32("max_pool3d_with_indices_backward", partial(widened.dilated_windows_overlap, 3)),
-        _in_float32("_adaptive_avg_pool3d"),
-        _in_float32("_adaptive_avg_pool2d_backward", partial(widened.pooled_upward, 2)),
-        _in_float32("_adaptive_avg_pool3d_backward", partial(widened.pooled_upward, 3)),
-        _in_float32("adaptive_max_pool2d_backward", partial(widened.pooled_upward, 2)),
-        _in_float32("adaptive_max_pool3d_backward", partial(widened.pooled_upward, 3)),
+        declare.in_float32("grid_sampler_2d"),
+        declare.in_float32("grid_sampler_2d_backward"),
+        declare.in_float32("grid_sampler_3d"),
+        declare.in_float32("grid_sampler_3d_backward"),
+        declare.in_float32("histc", batched=False),
+        declare.in_float32("segment_reduce", widened.adds_segments, batched=False),
+        declare.in_float32(
+            "_trilinear", widened.has_exact_products, batched=False
+        ),  # `bilinear` and its backward
+        declare.in_float32("replication_pad1d_backward"),
+        declare.in_float32("replication_pad2d_backward"),
+        declare.in_float32("replication_pad3d_backward"),
+        declare.in_float32("max_pool2d_with_indices_backward", partial(widened.dilated_windows_overlap, 2)),
+        declare.in_float32("max_pool3d_with_indices_backward", partial(widened.dilated_windows_overlap, 3)),
+        declare.in_float32("_adaptive_avg_pool3d"),
+        declare.in_float32("_adaptive_avg_pool3d_backward", partial(widened.pooled_upward, 3)),
+        declare.in_float32("adaptive_max_pool2d_backward", partial(widened.pooled_upward, 2)),
+        declare.in_float32("adaptive_max_pool3d_backward", partial(widened.pooled_upward, 3)),
+        Override(
+            "_sparse_sparse_matmul",
+            HALF,
+            sparse=partial(sparse.product, aten_operator("_sparse_sparse_matmul")),
+        ),
+        Override("hspmm", HALF, sparse=partial(sparse.product, aten_operator("hspmm"))),
+        Override("add.out", HALF, sparse.add, backend="SparseCPU"),
     ],
+    "PyTorch's float32 or float64 operators, [as a whole](numerics.md#calls-that-are-widened)": [
+        *declare.as_a_whole(
+            "logsumexp prod prod.dim_int cumprod nanmean cov corrcoef dist linalg_cross linalg_vecdot addr"
+        ),
+        *declare.as_a_whole(
+            "trapezoid.x trapezoid.dx cumulative_trapezoid.x cumulative_trapezoid.dx mvlgamma"
+        ),
+        *declare.as_a_whole("gradient.scalarint gradient.scalararray gradient.array gradient.scalarrayint"),
+        *declare.as_a_whole("gradient.scalarrayarray gradient.tensorarrayint gradient.tensorarray"),
+        *declare.as_a_whole("trapz.x trapz.dx renorm special_ndtr"),
+        *declare.as_a_whole("linalg_norm linalg_matrix_norm", whole.is_other_norm),
+        *declare.as_a_whole("cosine_similarity pairwise_distance nansum affine_grid_generator"),
+        *declare.as_a_whole("histogram.bins_tensor _histogramdd_from_bin_tensors"),
+        *declare.as_a_whole(
+            "kl_div mse_loss l1_loss huber_loss smooth_l1_loss soft_margin_loss poisson_nll_loss"
+        ),
+        *declare.as_a_whole("binary_cross_entropy binary_cross_entropy_with_logits margin_ranking_loss"),
+        *declare.as_a_whole("hinge_embedding_loss cosine_embedding_loss triplet_margin_loss"),
+        *declare.as_a_whole("scatter_reduce.two", whole.is_long_reduction),
+        # In float64, since they cancel, and the precision flags may round the factors of a float32 product.
+        *declare.as_a_whole("cdist linalg_matrix_exp", wide=torch.float64),
+        Override("linspace.out", HALF, partial(widened.spaced, torch.linspace), backend="CPU"),
+        Override("logspace.out", HALF, partial(widened.spaced, torch.logspace), backend="CPU"),
+        *declare.factories("hamming_window hamming_window.periodic hamming_window.periodic_alpha"),
+        *declare.factories("hamming_window.periodic_alpha_beta hann_window hann_window.periodic"),
+        *declare.factories(
+            "bartlett_window bartlett_window.periodic blackman_window blackman_window.periodic"
+        ),
+        *declare.factories("kaiser_window kaiser_window.periodic kaiser_window.beta"),
+    ],
+    "the same, where a derivative is taken": [
+        *declare.above_autograd("xlogy.Tensor special_xlog1py"),
+        *declare.above_autograd("var.correction std.correction var_mean.correction std_mean.correction"),
+        *declare.above_autograd("rsqrt reciprocal pow.Tensor_Tensor tan atan2 acosh erfinv logit sinc expm1"),
+        *declare.above_autograd(
+            "polygamma digamma logaddexp logaddexp2 logcumsumexp asinh atanh erfc exp2 log10"
+        ),
+    ],
+}
+
+# Served as a whole too. PyTorch writes them in Python.
+FUNCTIONS = {
+    torch.nn.functional: "kl_div gaussian_nll_loss multilabel_soft_margin_loss normalize tanhshrink softsign "
+    "lp_pool1d lp_pool2d lp_pool3d local_response_norm",
+    torch.masked: "sum prod mean var std normalize",
 }
 
 is_installed = False
@@ -161,22 +278,36 @@ is_installed = False
 @functools.cache
 def served() -> dict[OpOverload, tuple[Override, Form]]:
     """Every overload that is served, with its declaration."""
-    overrides = [override for group in OVERRIDES.values() for override in group]
-    return {form.op: (each, form) for each in overrides for form in forms(each) if any(form[1:])}
+    found: dict[OpOverload, tuple[Override, Form]] = {}
+    for override in itertools.chain(*OVERRIDES.values()):
+        for form in forms(override):
+            if form.op in found:  # each declaration serves it on a level of its own
+                first, earlier = found[form.op]
+                found[form.op] = (
+                    first,
+                    Form._make(one or other for one, other in zip(earlier, form, strict=True)),
+                )
+            elif any(form[1:]):
+                found[form.op] = override, form
+    return found
 
 
 def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, function: function) -> None:
     """Hook every operator. It is put off until needed, so that importing halfwise changes nothing."""
     global is_installed
     for op, (override, form) in served().items():
-        keys = dispatch.SPARSE_CPU_KEYS if override.sparse else dispatch.DENSE_CPU_KEYS
-        levels = (
-            (hooks.BELOW_AUTOGRAD, form.function, keys),
-            (hooks.ABOVE_AUTOGRAD, form.above_autograd, None),
-        )
-        for key, function, wanted in levels:
-            if function is not None:
-                handler = hooks.Handler(wrap(op, function), wanted)
+        below, above, on_sparse = (function and wrap(op, function) for function in form[1:])
+        handlers = {hooks.ABOVE_AUTOGRAD: hooks.Handler(above, None)}
+        if override.backend:
+            handlers[override.backend] = hooks.Handler(below, None)
+        else:
+            handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(below, sparse=on_sparse)
+        for key, handler in handlers.items():
+            if handler.function or handler.sparse:
                 hooks.set_handler(op, key, override.dtypes, handler, override.promotes)
+    if not is_installed:
+        functional.install(
+            getattr(module, name) for module, names in FUNCTIONS.items() for name in names.split()
+        )
     _compile_cache.depend_on("enabled", lambda: hooks.active)
     is_installed = True

@@ -11,7 +11,7 @@ from .._backends.strides import is_dense
 from .._formats import HALF_DTYPES, round_once
 from .._internals import autograd, onednn
 from .._internals.dispatch import cpu_kernel, without_autocast
-from .._internals.operators import aten_operator
+from .._internals.operators import OpOverload, aten_operator
 from .._internals.tensors import suggested_format
 from .._sizes import ceil_div
 
@@ -139,3 +139,21 @@ def recorded_zeta(x: Any, q: Any) -> torch.Tensor | None:
     # Moved onto the rounded value by a constant, so that the cast is exact and autograd passes through.
     correction = round_once(exact.detach(), dtype).double() - exact.detach()
     return (exact + correction.nan_to_num(0, 0, 0)).to(dtype)
+
+
+def made_in_float64(op: OpOverload, /, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """A factory's result, rounded once. PyTorch counts the positions in half."""
+    dtype = keywords.pop("dtype", None) or torch.get_default_dtype()
+    return round_once(op(*arguments, **keywords, dtype=torch.float64), dtype)
+
+
+def spaced(
+    function: Callable[..., torch.Tensor], /, *arguments: Any, out: torch.Tensor
+) -> torch.Tensor | None:
+    """The `out=` form of `linspace` or `logspace`, which their other forms call."""
+    steps = arguments[2]
+    if steps < 1 or out.numel() not in (0, steps) or any(isinstance(each, complex) for each in arguments):
+        return None
+    check_storages(out)
+    result = round_once(function(*arguments, dtype=torch.float64, device="cpu"), out.dtype)
+    return out.copy_(result.view(out.shape)) if out.numel() else out.resize_(steps).copy_(result)

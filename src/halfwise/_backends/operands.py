@@ -3,8 +3,8 @@
 import torch
 
 from .._internals.subclasses import plain
-from .._internals.tensors import is_in_memory, storage_address
-from .strides import extent, is_dense
+from .._internals.tensors import empty_on_cpu, is_in_memory, storage_address
+from .strides import contiguous_layout, extent, is_dense
 
 
 def address(tensor: torch.Tensor, extent_bytes: int = 0) -> int:
@@ -34,6 +34,22 @@ def check_storages(*tensors: torch.Tensor | None) -> None:
         if tensor is not None:
             elements = tensor.numel() if tensor.is_contiguous() else extent(tensor.shape, tensor.stride())
             address(tensor, tensor.element_size() * elements)
+
+
+def in_order(*tensors: torch.Tensor | None) -> tuple[list[torch.Tensor], list[int]]:
+    """Any contiguous copies, for the caller to hold, and each checked address. That of None is 0."""
+    copies, addresses = [], []
+    for tensor in tensors:
+        if tensor is not None and not tensor.is_contiguous():
+            check_storages(tensor)
+            copies.append(tensor := tensor.contiguous())
+        addresses.append(0 if tensor is None else address(tensor, tensor.nbytes))
+    return copies, addresses
+
+
+def new_like(x: torch.Tensor) -> torch.Tensor:
+    """A contiguous CPU tensor for a kernel to fill."""
+    return empty_on_cpu(*contiguous_layout(x.shape), x.dtype)
 
 
 def overlap_in_part(out: torch.Tensor, x: torch.Tensor) -> bool:

@@ -28,6 +28,11 @@ def contiguous_strides(shape: Sequence[int]) -> Sizes:
     return dense_strides(shape, reversed(range(len(shape))))
 
 
+@functools.lru_cache(maxsize=256)
+def contiguous_layout(shape: Sizes) -> tuple[Sizes, Sizes]:
+    return tuple(shape), contiguous_strides(shape)
+
+
 def channels_last_strides(shape: Sequence[int]) -> Sizes:
     return dense_strides(shape, (1, *range(len(shape) - 1, 1, -1), 0))
 

@@ -7,6 +7,7 @@ _aten = torch.ops.aten
 # Behind `scaled_dot_product_attention` on a CPU.
 ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
 ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+LOG_SOFTMAX = _aten._log_softmax.default
 BAG_BACKWARD = _aten._embedding_bag_dense_backward.default
 
 

@@ -22,8 +22,10 @@ AFTER_AUTOGRAD: Any = torch._C._after_autograd_keyset
 AFTER_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 # `raw_repr()` of the keys that a BackendSelect kernel gets when every tensor is dense and on the CPU.
 DENSE_CPU_KEYS: int = key_set("CPU", "BackendSelect").raw_repr()
-# The same for a COO tensor.
-SPARSE_CPU_KEYS: int = key_set("SparseCPU", "BackendSelect").raw_repr()
+# The same where some are COO tensors.
+SPARSE_CPU_KEYS = frozenset(
+    key_set("SparseCPU", "BackendSelect", *dense).raw_repr() for dense in ((), ("CPU",))
+)
 _CPU_KEY_SET = key_set("CPU")
 
 # Below view tracking too: a result that is a view of a temporary could not be changed in place.
@@ -79,6 +81,11 @@ def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(redispatcher(op), _CPU_KEY_SET)
 
 
+def current_kernel(op: OpOverload, key: str) -> Callable[..., Any]:
+    """What now runs on a key, even once it is replaced. It takes the keys first, and holds the GIL."""
+    return torch.library.get_kernel(op, key).call_boxed
+
+
 def keys_after(key: str, keys: Any) -> Any:
     """From a kernel on BackendSelect or AutogradCPU, the keys that reach PyTorch's own."""
     if key == "BackendSelect":
@@ -86,6 +93,13 @@ def keys_after(key: str, keys: Any) -> Any:
     # PyTorch registers one autograd kernel for every back end, so it is still there under AutogradOther.
     # While tracing, `keys` also holds keys above autograd, which would lead back to the caller.
     return (keys & AFTER_AUTOGRAD).add(torch._C.DispatchKey.AutogradOther)
+
+
+def keep_traceable(op: OpOverload) -> None:
+    """Let a traced call reach AutogradOther, which Python's dispatcher finds ambiguous for a few operators."""
+    keys = torch._C.DispatchKey
+    if keys.Autograd in op.py_kernels and keys.AutogradOther not in op.py_kernels:
+        op.py_impl(keys.AutogradOther)(op.py_kernels[keys.Autograd])
 
 
 def as_tensor(number: complex) -> torch.Tensor:

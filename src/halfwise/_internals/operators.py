@@ -47,6 +47,11 @@ def name_of(op: OpOverload) -> str:
     return op._schema.name.removeprefix("aten::")
 
 
+def signature(op: OpOverload) -> str:
+    """Its schema, without the namespace and the results."""
+    return str(op._schema).partition("::")[2].rpartition(" -> ")[0]
+
+
 def is_view(op: OpOverload) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags
 
@@ -54,6 +59,14 @@ def is_view(op: OpOverload) -> bool:
 def takes_numbers(op: OpOverload) -> bool:
     """Whether Python may pass a number for a tensor, as to `mul`. PyTorch wraps it in a special tensor."""
     return torch._C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2])
+
+
+def is_factory(op: OpOverload) -> bool:
+    return all(each.is_out or "Tensor" not in str(each.type) for each in op._schema.arguments)
+
+
+def takes_tensor_lists(op: OpOverload) -> bool:
+    return any("List" in str(each.type) and "Tensor" in str(each.type) for each in op._schema.arguments)
 
 
 def argument_names(op: OpOverload) -> list[str]:
@@ -73,7 +86,7 @@ def out_names(op: OpOverload) -> list[str]:
 
 
 def out_form(op: OpOverload) -> OpOverload | None:
-    """The overload that writes `op`'s results to `out` arguments, if it has a CPU kernel of its own."""
+    """The overload that writes `op`'s results to `out` arguments, if it has a kernel of its own."""
     return next((each for each in _namesakes(op, name_of(op)) if out_names(each)), None)
 
 
@@ -91,7 +104,11 @@ def _namesakes(op: OpOverload, name: str) -> Iterator[OpOverload]:
         if (
             inputs(overload) == inputs(op)
             and torch._C._dispatch_has_kernel(overload.name())
-            and has_kernel(overload, "CPU")
+            # Beside a composite operator, any form that was written by hand may repeat its steps.
+            and (
+                has_kernel(overload, "CPU")
+                or not (has_kernel(op, "CPU") or torch.Tag.generated in overload.tags)
+            )
         ):
             yield overload
 

@@ -15,6 +15,8 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, 
 
 # Takes the arguments' types. It runs no Python, so every call can afford it.
 are_plain = frozenset(_PLAIN_TYPES).issuperset
+# The same for an operator whose lists hold no tensors.
+are_plain_or_lists = frozenset((*_PLAIN_TYPES, list)).issuperset
 
 
 def plain(argument: Any) -> Any:
@@ -33,8 +35,6 @@ def all_plain(arguments: Sequence[Any]) -> Sequence[Any]:
 
 def call_plainly(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """Call a function on plain aliases. It may write its arguments, resize keywords, and return either."""
-    if are_plain(map(type, (*arguments, *keywords.values()))):
-        return function(*arguments, **keywords)
     aliases, named = all_plain(arguments), {name: plain(value) for name, value in keywords.items()}
     result = function(*aliases, **named)
     with torch._C.DisableTorchFunction():

@@ -13,7 +13,7 @@ from .dispatch import key_set
 # What tracing passes in place of an ordinary tensor.
 TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_ORDINARY_TYPES = (*_PLAIN_TYPES, *TRACING_TENSOR_TYPES)
+ORDINARY_TYPES = (*_PLAIN_TYPES, *TRACING_TENSOR_TYPES)
 
 _ON_CPU = ("ADInplaceOrView", "CPU", "AutogradCPU", "AutocastCPU")
 _PLAIN_CPU_BITS: int = key_set(*_ON_CPU).raw_repr()
@@ -29,7 +29,7 @@ empty_on_cpu: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cpu
 
 def is_ordinary(tensor: object) -> bool:
     """Whether it is dense and of no subclass, or traces such a one. Others do not know our operators."""
-    return type(tensor) in _ORDINARY_TYPES and tensor.layout is torch.strided and not tensor.is_nested  # type: ignore[attr-defined]
+    return type(tensor) in ORDINARY_TYPES and tensor.layout is torch.strided and not tensor.is_nested  # type: ignore[attr-defined]
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -47,6 +47,6 @@ def activation_backward(grad: torch.Tensor, kept: torch.Tensor, activation: str)
     launch, count = bands.plan(
         slope_and_sum, grad.numel() // columns, columns, 1, torch.get_num_threads(), *variant
     )
-    sums = grad.new_empty(count, 1, columns, dtype=torch.float32)
+    sums = bands.new_sums(1, count, grad.shape[-1])
     launch.run(*map(address, (grad, kept, out, sums)))
-    return [out, *bands.totals(sums, grad.dtype)]
+    return [out, bands.total(sums, 0, grad.shape[-1:], grad.dtype)]

@@ -32,6 +32,7 @@ class _Call(NamedTuple):
     causal: bool
     scale: Any
     p: float
+    is_wide: bool = True
 
 
 def _rows(low: Lowering, node: fx.Node) -> Formula:
@@ -69,13 +70,13 @@ def _describe(
     low.assume_equal(out.shape, query.shape)
     scores = (batch, heads, queries, keys)
     mask = broadcast(low, low.stored(call.mask), scores) if call.mask else None
-    if mask and (call.causal or mask.dtype not in (dtype, torch.float32)):
+    if mask and mask.dtype not in (dtype, torch.float32):
         raise Unsupported("its mask is not valid")
     kept = _contiguous(low, call.kept) if call.kept else None
     low.assume_equal(kept.shape if kept else scores, scores)
     mask_strides = mask.access.strides if mask else (0, 0, 0, 0)
     is_strided = mask is not None and mask_strides[3] != 1 and keys != 1
-    variant = Variant(dtype, mask.dtype if mask else None, is_strided, kept is not None)
+    variant = Variant(dtype, mask.dtype if mask else None, is_strided, kept is not None, call.is_wide)
     strides = (*_row_strides(query, key, value, out), *mask_strides)
     g = Geometry(heads, heads // key_heads, queries, keys, width, int(call.causal), *strides)
     scale = width**-0.5 if call.scale is None else float(call.scale)
@@ -110,10 +111,10 @@ def _backward(
     low: Lowering, node: fx.Node, grad: fx.Node, out: fx.Node, logsumexp: fx.Node, call: _Call
 ) -> list[Buffer | None]:
     dtypes = [low.layout(each).dtype for each in (grad, out, logsumexp)]
-    if dtypes != [dtype := require_half(call.query), torch.float32 if call.kept else dtype, torch.float32]:
+    if dtypes != [dtype := require_half(call.query), torch.float32 if call.is_wide else dtype, torch.float32]:
         raise Unsupported("its dtypes do not match")
     shape, results = low.layout(call.query).shape, _results(node)
-    tensors = (_rows(low, grad), _rows(low, logsumexp) if call.kept else low.stored(logsumexp), *results)
+    tensors = (_rows(low, grad), _rows(low, logsumexp) if call.is_wide else low.stored(logsumexp), *results)
     low.assume_equal((*tensors[0].shape, *tensors[1].shape[:3]), (*shape, *shape[:3]))
     settings, g, operands = _describe(low, call, _rows(low, out))
     sizes = (shape[0], tuple(g), _row_strides(*tensors))
@@ -148,7 +149,7 @@ def _flash_call(
 ) -> _Call:
     if dropout_p:
         raise Unsupported("it has dropout")
-    return _Call(query, key, value, attn_mask, None, is_causal, scale, 0.0)
+    return _Call(query, key, value, attn_mask, None, is_causal, scale, 0.0, is_wide=False)
 
 
 def _flash(low: Lowering, node: fx.Node, *arguments: Any, **options: Any) -> list[Buffer | None]:
@@ -170,10 +171,8 @@ def _flash_backward(low: Lowering, node: fx.Node, *arguments: Any, **options: An
 RULES = {
     ATTENTION.__name__.removesuffix(".default"): Rule(_flash, fuses=False),
     ATTENTION_BACKWARD.__name__.removesuffix(".default"): Rule(_flash_backward, fuses=False),
-    "halfwise_graph.dropped_attention": Rule(
-        lambda low, node, *call: _forward(low, node, _Call(*call)), False
-    ),
-    "halfwise_graph.dropped_attention_backward": Rule(
+    "halfwise_graph.attention": Rule(lambda low, node, *call: _forward(low, node, _Call(*call)), False),
+    "halfwise_graph.attention_backward": Rule(
         lambda low, node, grad, out, logsumexp, *call: _backward(
             low, node, grad, out, logsumexp, _Call(*call)
         ),

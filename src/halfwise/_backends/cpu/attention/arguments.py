@@ -16,7 +16,7 @@ class Inputs(NamedTuple):
     value: int
     mask: int
     kept: int  # dropout's choice, a byte for each score, contiguous
-    out: int  # float32 with dropout, where PyTorch's backward too starts from unrounded values
+    out: int
     scale: float
     kept_scale: float
 
@@ -49,7 +49,7 @@ class Geometry(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """The float32 log-sum-exp of each query's scores. With dropout it is two terms, one after the other."""
+    """The float32 log-sum-exp of each query's scores. In a wide pass it is two terms."""
 
     logsumexp: int
     logsumexp_batch: int
@@ -62,6 +62,8 @@ class Variant(NamedTuple):
     mask_dtype: torch.dtype | None
     mask_is_strided: bool
     has_dropout: bool
+    # Whether forward leaves backward an unrounded output, and the log-sum-exp as the peak and the remainder.
+    is_wide: bool
 
 
 class Attention(NamedTuple):
@@ -75,11 +77,18 @@ class Attention(NamedTuple):
     scale: float
     kept: torch.Tensor | None = None
     kept_scale: float = 1.0
+    is_wide: bool = False
 
     def variant(self) -> Variant:
         mask = self.mask
         strided = mask is not None and mask.stride(3) != 1 and mask.shape[3] > 1
-        return Variant(self.query.dtype, None if mask is None else mask.dtype, strided, self.kept is not None)
+        return Variant(
+            self.query.dtype,
+            None if mask is None else mask.dtype,
+            strided,
+            self.kept is not None,
+            self.is_wide,
+        )
 
     def inputs(self, out: torch.Tensor) -> Inputs:
         tensors = (self.query, self.key, self.value, self.mask, self.kept, out)
@@ -121,13 +130,15 @@ class Head(NamedTuple):
         return Block(self.row(name, first), 1, getattr(self.job, f"{name}_row"), self.job.width, count)
 
     def out(self, query: Value) -> Pointer:
-        return self.row("out", query, torch.float32 if self.variant.has_dropout else None)
+        return self.row("out", query, torch.float32 if self.variant.is_wide else None)
 
-    def scores(self, products: Pointer, query: Value, first_key: Value, seen: Value) -> "Scores":
+    def scores(
+        self, products: Pointer, query: Value, first_key: Value, seen: Value, shift: Value
+    ) -> "Scores":
         mask = self.row("mask", query, self.variant.mask_dtype) + first_key * self.job.mask_column
         row = (self.batch * self.job.heads + self.number) * self.job.queries + query
         kept = Pointer(self.job.kept, I8) + (row * self.job.keys + first_key)
-        return Scores(self.job, self.variant, products, mask, kept, seen)
+        return Scores(self.job, self.variant, products, mask, kept, seen, shift)
 
 
 class Scores(NamedTuple):
@@ -139,3 +150,4 @@ class Scores(NamedTuple):
     mask: Pointer
     kept: Pointer
     seen: Value
+    shift: Value  # of the mask: see `softmax.mask_shift`

@@ -42,7 +42,7 @@ def attend(
             yield r, head, r % head_queries, softmax.running(scratch.statistics, sums, r)
 
     for r, head, query, running in each_row():
-        softmax.begin(job, running, isa)
+        softmax.begin(running, head, query, isa)
         for d in loop(0, job.width, lanes):
             floats = (head.row("query", query) + d).load(lanes, job.width - d)
             (queries.first + (d * rows + r * lanes)).store(floats)
@@ -57,7 +57,7 @@ def attend(
             keys = block._replace(first=block.at(k), lines=count - k)
             add_dots(queries, keys, scores.corner(0, k), isa, tile=tile, apart=1, prefetch=prefetch)
         for r, head, query, running in each_row():
-            softmax.weigh(head.scores(scores.at(r), query, first, count), running, isa)
+            softmax.weigh(head.scores(scores.at(r), query, first, count, running.shift.load()), running, isa)
             for k in loop(0, count, ROWS_AT_ONCE):
                 (weights.first + (r * ROWS_AT_ONCE + k * rows)).store(scores.at(r, k).load(ROWS_AT_ONCE))
         add_scaled_rows(weights, shared.columns("value", first, count), sums, isa, _PREFETCH_LEVEL)
@@ -76,6 +76,12 @@ def cut(batch: int, g: Geometry, threads: int, isa: Isa) -> tuple[int, Schedule]
     tasks = batch * g.heads // task_heads
     workers = max(1, min(threads, tasks, batch * g.heads * g.keys * g.width // _ELEMENTS_PER_THREAD))
     width = round_up(g.width, isa.lanes)
-    by_row = {"scores": _SCORES_STRIDE, "weights": _BLOCK, "queries": width, "sums": width, "statistics": 2}
+    by_row = {
+        "scores": _SCORES_STRIDE,
+        "weights": _BLOCK,
+        "queries": width,
+        "sums": width,
+        "statistics": softmax.STATISTICS,
+    }
     scratch = {name: task_heads * g.queries * floats for name, floats in by_row.items()}
     return task_heads, Schedule(tasks, workers, scratch)

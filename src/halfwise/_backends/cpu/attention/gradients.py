@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from ...._sizes import ceil_div, even_block, round_up
-from ..activations import exp_without_subnormals
+from ..activations import exp_without_subnormals, log_of_normal
 from ..gemm.pack import RUN, pack_a, pack_b, padded
 from ..gemm.partition import worker_count
 from ..gemm.tile import Panels, Strip, multiply_strip, packed_strip
@@ -44,10 +44,13 @@ from . import softmax
 from .arguments import Geometry, Head, Inputs, Scores, Variant
 from .many_queries import BLOCK_KEYS, SCORES_STRIDE, by_query
 
+# What is known of a query: δ, its mask's shift, and the two terms of its log-sum-exp.
+_DELTA, _SHIFT, _PEAK, _REMAINDER, _FACTS = range(5)
+
 
 class Gradients(NamedTuple):
     grad: int
-    logsumexp: int  # with dropout, each is followed by its remainder
+    logsumexp: int  # in a wide pass, each is followed by its remainder
     grad_query: int
     grad_key: int
     grad_value: int
@@ -116,9 +119,9 @@ def differentiate(job: Record, task: Value, scratch: Scratch, isa: Isa, variant:
                 a, b = packed_strip(left + start * padded(job.width), True, isa), Panels(right, job.width)
                 multiply(a, b, to.corner(start), columns=columns, depth=job.width, accumulate=NO)
             for row in loop(start, end):
-                scores = head.scores(weights.at(row), top + row, first, seen_by(row))
-                logsumexp = head.row("logsumexp", top + row, torch.float32)
-                _weigh(scores, slopes.at(row), logsumexp, isa, delta=scratch.deltas[place + row], count=count)
+                facts = scratch.facts + (place + row) * _FACTS
+                scores = head.scores(weights.at(row), top + row, first, seen_by(row), facts[_SHIFT])
+                _weigh(scores, slopes.at(row), facts, isa, count=count)
             a, b, to = by_query(slopes.at(start)), Panels(scratch.k, count), query_sums.corner(place + start)
             multiply(a, b, to, columns=job.width, depth=columns, accumulate=YES)
         for key in loop(0, select(later_band, seen_by(rows - 1), count), strip):
@@ -129,7 +132,9 @@ def differentiate(job: Record, task: Value, scratch: Scratch, isa: Isa, variant:
     for member in loop(0, job.task_heads):
         clear(query_sums.at(member * head_rows), head_rows * width, isa.lanes)
         for row in loop(0, job.queries):
-            scratch.deltas[member * head_rows + row] = _delta(head_of(member), row, isa)
+            _find_facts(
+                head_of(member), row, scratch.facts + (member * head_rows + row) * _FACTS, scratch, isa
+            )
 
     totals = {"grad_key": (key_sums, scratch.dk_total), "grad_value": (value_sums, scratch.dv_total)}
     for first in loop(0, job.keys, job.block):
@@ -165,24 +170,46 @@ def differentiate(job: Record, task: Value, scratch: Scratch, isa: Isa, variant:
         _write(job, query_sums.corner(member * head_rows), own, job.queries, isa)
 
 
-def _delta(head: Head, query: Value, isa: Isa) -> Value:
-    grad, out, total = head.row("grad", query), head.out(query), Variable(constant(0.0, F32, isa.lanes))
-    for d, present in vectors(head.job.width, isa.lanes):
+def _dot(first: Pointer, second: Pointer, width: Value, isa: Isa) -> Value:
+    total = Variable(constant(0.0, F32, isa.lanes))
+    for d, present in vectors(width, isa.lanes):
         total.value = fma(
-            (grad + d).load(isa.lanes, present), (out + d).load(isa.lanes, present), total.value
+            (first + d).load(isa.lanes, present), (second + d).load(isa.lanes, present), total.value
         )
     return total.value.sum()
 
 
+def _find_facts(head: Head, query: Value, facts: Pointer, scratch: Scratch, isa: Isa) -> None:
+    job, logsumexp = head.job, head.row("logsumexp", query, torch.float32)
+    facts[_DELTA] = _dot(head.row("grad", query), head.out(query), job.width, isa)
+    facts[_SHIFT] = shift = softmax.mask_shift(head, query, isa)
+    facts[_PEAK], facts[_REMAINDER] = (
+        logsumexp[0],
+        logsumexp[1] if head.variant.is_wide else shift.like(0.0),
+    )
+    if head.variant.is_wide or head.variant.mask_dtype is None:
+        return
+    with when(shift != 0.0):  # the log-sum-exp has lost all but the mask, so go over the keys again
+        running = softmax.running(scratch.slopes, Matrix(scratch.dk, 0), constant(0))
+        softmax.begin(running, head, query, isa)
+        for first in loop(0, softmax.keys_seen(job, query), job.block):
+            count = minimum(softmax.keys_seen(job, query) - first, job.block)
+            clear(scratch.weights, count, isa.lanes)
+            for k in loop(0, select(softmax.is_absorbed(shift), 0, count)):
+                scratch.weights[k] = _dot(
+                    head.row("query", query), head.row("key", first + k), job.width, isa
+                )
+            softmax.weigh(head.scores(scratch.weights, query, first, count, shift), running, isa)
+        facts[_PEAK], facts[_REMAINDER] = running.peak.load(), log_of_normal(running.total.load())
+
+
 @subroutine
-def _weigh(
-    scores: Scores, slopes: Pointer, logsumexp: Pointer, isa: Isa, *, delta: Value, count: Value
-) -> None:
+def _weigh(scores: Scores, slopes: Pointer, facts: Pointer, isa: Isa, *, count: Value) -> None:
     """Turn one query's products into its row of P, and its row of G Vᵀ into that of dS, for `count` keys."""
     lanes, has_dropout, weights = isa.lanes, scores.variant.has_dropout, scores.products
-    peak, remainder = logsumexp[0], logsumexp[1] if has_dropout else 0.0
+    delta, peak, remainder = facts[_DELTA], facts[_PEAK], facts[_REMAINDER]
     for k, present, score in softmax.scaled(scores, isa):
-        # Beside a huge mask, another kernel's rounding could put the log-sum-exp far below a score.
+        # Another kernel's rounding could put the log-sum-exp far below a huge score.
         weight = exp_without_subnormals(minimum(score - peak, 0.0) - remainder)
         slope, used = (slopes + k).load(lanes), weight
         if has_dropout:
@@ -218,7 +245,7 @@ def cut(
         **dict.fromkeys(("q_left", "g_left", "q", "g"), _band(isa) * width),
         **dict.fromkeys(("weights", "slopes"), _band(isa) * SCORES_STRIDE),
         "dq": query_rows * width,
-        "deltas": query_rows,
+        "facts": _FACTS * query_rows,
     }
     tasks = heads // task_heads
     schedule = Schedule(tasks, min(workers, tasks), scratch)

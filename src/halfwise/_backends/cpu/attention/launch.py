@@ -26,14 +26,10 @@ class Plan(NamedTuple):
 
 
 def plan_forward(call: Attention, out_strides: Sizes) -> Plan:
-    """Choose and schedule the kernel for a forward pass.
-
-    With dropout the output is float32, and the log-sum-exp is two terms: the peak and the remainder. In a row
-    that a huge mask hides, their sum would lose the remainder, and give each key a weight of 1.
-    """
+    """Choose and schedule the kernel for a forward pass."""
     batch, heads, queries, _ = shape = tuple(call.query.shape)
     statistics: tuple[Sizes, Sizes]
-    if call.kept is None:
+    if not call.is_wide:
         dtype, statistics = call.query.dtype, (shape[:3], (queries * heads, 1, heads))
     else:
         dtype, statistics = torch.float32, ((*shape[:3], 2), contiguous_strides((*shape[:3], 2)))
@@ -79,9 +75,9 @@ def forward(
     return out, logsumexp
 
 
-def contiguous_forward(call: Attention) -> tuple[torch.Tensor, torch.Tensor]:
-    """`forward` with a plan of its own, into a contiguous output."""
-    plan = plan_forward(call, contiguous_strides(call.query.shape))
+def forward_once(call: Attention, out_strides: Sizes = ()) -> tuple[torch.Tensor, torch.Tensor]:
+    """`forward` with a plan of its own. By default the output is contiguous."""
+    plan = plan_forward(call, out_strides or contiguous_strides(call.query.shape))
     return forward(plan, *call[:4], call.scale, call.kept, call.kept_scale)
 
 

@@ -70,7 +70,7 @@ def attend_by_blocks(job: Record, task: Value, scratch: Scratch, isa: Isa, varia
 
     pack_a(head.rows("query", top, rows), scratch.queries, isa)
     for row in loop(0, rows):
-        softmax.begin(job, running(row), isa)
+        softmax.begin(running(row), head, top + row, isa)
     all_keys = seen_by(rows - 1, constant(0), job.keys)
     for first in loop(0, all_keys, job.block):
         count = minimum(all_keys - first, job.block)
@@ -86,7 +86,8 @@ def attend_by_blocks(job: Record, task: Value, scratch: Scratch, isa: Isa, varia
             for offset in loop(0, height):
                 row = start + offset
                 seen = select(row < first_unmasked_row, 0, seen_by(row, first, count))
-                softmax.weigh(head.scores(scores.at(offset), top + row, first, seen), running(row), isa)
+                own = head.scores(scores.at(offset), top + row, first, seen, running(row).shift.load())
+                softmax.weigh(own, running(row), isa)
                 clear(
                     scores.at(offset, padded(seen, isa.lanes)), columns - padded(seen, isa.lanes), isa.lanes
                 )
@@ -107,7 +108,7 @@ def cut(batch: int, g: Geometry, threads: int, isa: Isa) -> tuple[_Partition, Sc
         **dict.fromkeys(("keys", "values"), BLOCK_KEYS * width),
         **dict.fromkeys(("queries", "sums"), band * width),
         "scores": isa.tile_rows * SCORES_STRIDE,
-        "statistics": 2 * band,
+        "statistics": softmax.STATISTICS * band,
     }
     tasks = heads * partition.bands
     return partition, Schedule(tasks, min(workers, tasks), scratch)

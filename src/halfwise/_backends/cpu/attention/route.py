@@ -6,11 +6,12 @@ import torch
 
 from ...._formats import HALF_DTYPES
 from ...._internals import onednn
-from ...operands import check_storages
+from ...operands import check_storages, unexpanded
 from .. import isa
 from ..native import Work, is_tuned
 from . import launch
 from .arguments import Attention
+from .softmax import HUGE_MASK
 
 # Generation has a new length at each step, whose plan all its layers share.
 _MAX_PLANS = 64
@@ -36,11 +37,12 @@ def forward(
     if plan := _plans.get(known):
         return launch.forward(plan, query, key, value, attn_mask, _scale(query, scale))
     call = checked(*tensors, is_causal, scale)
-    if call is None or suits_matrix_unit(query.dtype, query.shape[2], is_causal):
+    is_pytorchs = call is not None and suits_matrix_unit(query.dtype, query.shape[2], is_causal)
+    if call is None or (is_pytorchs and not _hides_a_query(call)):
         return None
     out = torch.empty_like(query)  # as PyTorch lays it out
-    if any(x.stride(3) != 1 for x in (query, key, value, out)):
-        result, logsumexp = launch.contiguous_forward(call)
+    if is_pytorchs or any(x.stride(3) != 1 for x in (query, key, value, out)):  # no plan is kept
+        result, logsumexp = launch.forward_once(call)
         return out.copy_(result), logsumexp
     if len(_plans) >= _MAX_PLANS:
         _plans.clear()
@@ -52,6 +54,16 @@ def forward(
 def suits_matrix_unit(dtype: torch.dtype, queries: int, is_causal: bool) -> bool:
     """Whether PyTorch's forward pass wins. As for products, it does with more arithmetic than reading."""
     return is_tuned(Work.ATTENTION, dtype) and (queries > 4 or is_causal)
+
+
+def _hides_a_query(call: Attention) -> bool:
+    """Whether a huge, finite mask may cover all of some query's keys, which PyTorch's kernels get wrong."""
+    if call.mask is None:
+        return False
+    mask = unexpanded(call.mask)
+    # A causal query sees the first key, and perhaps no other.
+    peaks = mask[..., 0] if call.causal else mask.amax(-1)
+    return bool(peaks.nan_to_num(0, 0, 0).abs().max() > HUGE_MASK)
 
 
 def _scale(query: torch.Tensor, given: float | None) -> float:
@@ -73,7 +85,7 @@ def backward(
 ) -> tuple[torch.Tensor, ...] | None:
     """The gradients of the query, key and value, or None to leave the call to PyTorch."""
     call = None if dropout_p else checked(query, key, value, attn_mask, is_causal, scale)
-    if call is None or is_tuned(Work.ATTENTION, query.dtype):
+    if call is None or (is_tuned(Work.ATTENTION, query.dtype) and not _hides_a_query(call)):
         return None
     if any((x.dtype, x.shape) != (query.dtype, query.shape) for x in (grad, out)):
         return None
@@ -92,7 +104,7 @@ def checked(
     scale: float | None,
 ) -> Attention | None:
     """The call as the kernels take it, or None unless it is half, valid and not empty."""
-    if not is_valid_half(query, key, value, mask) or (is_causal and mask is not None):
+    if not is_valid_half(query, key, value, mask):
         return None
     check_storages(query, key, value, mask)
     # A lazy zero tensor, or one from a hook on saved tensors, has other strides. PyTorch would misread it.

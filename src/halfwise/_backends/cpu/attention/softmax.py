@@ -19,15 +19,23 @@ from ..jit import (
     constant,
     first_lanes,
     fma,
+    intrinsic,
     loop,
     maximum,
+    minimum,
     select,
     subroutine,
     vectors,
 )
-from .arguments import Head, Scores
+from .arguments import Head, Scores, Variant
 
 _MINUS_INFINITY = float("-inf")
+# Beside a mask of this size, a float32 score is off by 2⁻¹⁴.
+HUGE_MASK = 2.0**10
+# Beside this one, a score vanishes in float64 too, and the keys get equal weights.
+_ABSORBING_MASK = 2.0**56
+# Floats in a row's statistics.
+STATISTICS = 3
 
 
 class Running(NamedTuple):
@@ -35,34 +43,65 @@ class Running(NamedTuple):
 
     peak: Pointer
     total: Pointer
+    shift: Pointer
     sums: Pointer  # of weighted values, padded to a whole vector
 
 
 def running(statistics: Pointer, sums: Matrix, row: Value) -> Running:
-    """One query's state. `statistics` has two floats for each row."""
-    return Running(statistics + row * 2, statistics + (row * 2 + 1), sums.at(row))
+    """One query's state."""
+    peak = statistics + row * STATISTICS
+    return Running(peak, peak + 1, peak + 2, sums.at(row))
 
 
-def begin(job: Record, row: Running, isa: Isa) -> None:
+def begin(row: Running, head: Head, query: Value, isa: Isa) -> None:
     row.peak.store(constant(_MINUS_INFINITY, F32))
     row.total.store(constant(0.0, F32))
-    clear(row.sums, job.width, isa.lanes)
+    row.shift.store(mask_shift(head, query, isa))
+    clear(row.sums, head.job.width, isa.lanes)
+
+
+def keys_seen(job: Record, query: Value) -> Value:
+    return select(job.causal != 0, minimum(query + 1, job.keys), job.keys)
+
+
+def _mask(
+    job: Record, variant: Variant, mask: Pointer, k: Value, present: Value | None, seen: Value, isa: Isa
+) -> Value:
+    if variant.mask_is_strided:
+        return (mask + k * job.mask_column).load_strided(job.mask_column, isa.lanes, seen - k)
+    return (mask + k).load(isa.lanes, present)
+
+
+def mask_shift(head: Head, query: Value, isa: Isa) -> Value:
+    """What to take from a query's mask: its largest entry if that is huge, as for padding, or else 0."""
+    if head.variant.mask_dtype is None:
+        return constant(0.0, F32)
+    mask, seen = head.row("mask", query, head.variant.mask_dtype), keys_seen(head.job, query)
+    peaks = Variable(constant(_MINUS_INFINITY, F32, isa.lanes))
+    for k, present in vectors(seen, isa.lanes):
+        entries = _mask(head.job, head.variant, mask, k, present, seen, isa)
+        peaks.value = maximum(
+            peaks.value, entries if present is None else first_lanes(entries, present, _MINUS_INFINITY)
+        )
+    peak = peaks.value.reduce(maximum)
+    size = intrinsic("fabs", peak)
+    return select((size > HUGE_MASK) & (size < -_MINUS_INFINITY), peak, 0.0)
+
+
+def is_absorbed(shift: Value) -> Value:
+    return intrinsic("fabs", shift) > _ABSORBING_MASK
 
 
 def scaled(scores: Scores, isa: Isa) -> Iterator[tuple[Value, Value | None, Value]]:
     """A loop over the products that are seen: `vectors`, with scale · product + mask, or −∞ past them."""
-    job, variant, products, mask, _, seen = scores
-    lanes, scale = isa.lanes, job.scale.to(F32)
-    for k, present in vectors(seen, lanes):
-        score = (products + k).load(lanes)
+    job, variant, products, mask, _, seen, shift = scores
+    for k, present in vectors(seen, isa.lanes):
+        score, scale = (products + k).load(isa.lanes), job.scale.to(F32)
         if variant.mask_dtype is None:
             score = score * scale
-        elif variant.mask_is_strided:
-            score = fma(
-                score, scale, (mask + k * job.mask_column).load_strided(job.mask_column, lanes, seen - k)
-            )
         else:
-            score = fma(score, scale, (mask + k).load(lanes, present))
+            entries = _mask(job, variant, mask, k, present, seen, isa) - shift
+            score = fma(score, select(is_absorbed(shift), 0.0, scale), entries)
         yield k, present, score if present is None else first_lanes(score, present, _MINUS_INFINITY)
 
 
@@ -79,16 +118,16 @@ def weigh(scores: Scores, row: Running, isa: Isa) -> None:
         (products + k).store(score)
         peaks.value = maximum(peaks.value, score)
     peak = peaks.value.reduce(maximum)
-    shift = select(peak == _MINUS_INFINITY, 0.0, peak)
+    origin = select(peak == _MINUS_INFINITY, 0.0, peak)
 
     totals = Variable(constant(0.0, F32, lanes))
     for k, present in vectors(scores.seen, lanes):
-        weight = exp_without_subnormals((products + k).load(lanes) - shift)
+        weight = exp_without_subnormals((products + k).load(lanes) - origin)
         totals.value = totals.value + weight
         if scores.variant.has_dropout:
             weight = weight * dropout_factors(scores, k, present, isa)
         (products + k).store(weight)
-    decay = exp_without_subnormals(row.peak.load() - shift)
+    decay = exp_without_subnormals(row.peak.load() - origin)
     row.peak.store(peak)
     row.total.store(fma(row.total.load(), decay, totals.value.sum()))
     for d in loop(0, scores.job.width, lanes):
@@ -100,9 +139,9 @@ def finish(row: Running, head: Head, query: Value, isa: Isa) -> None:
     blind = row.total.load() == 0.0
     peak, total = select(blind, 0.0, row.peak.load()), select(blind, 1.0, row.total.load())
     out, logsumexp = head.out(query), head.row("logsumexp", query, torch.float32)
-    if head.variant.has_dropout:
+    if head.variant.is_wide:
         logsumexp[0], logsumexp[1] = peak, log_of_normal(total)
     else:
-        logsumexp[0] = peak + log_of_normal(total)
+        logsumexp[0] = peak + log_of_normal(total) + row.shift.load()
     for d, present in vectors(head.job.width, isa.lanes):
         (out + d).store((row.sums + d).load(isa.lanes) / total, present)

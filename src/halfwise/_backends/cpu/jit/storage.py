@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from .values import F16, F32, I16, I32, Value, select, target
+from .values import F16, F32, I16, I32, Value, intrinsic, select, shuffle, target
 
 _EXPONENT_BIAS_GAP = (127 - 15) << 23
 _FLOAT32_INFINITY = 0x7F800000
@@ -27,6 +27,23 @@ def _widen_bfloat16(bits: Value) -> Value:
 
 def _narrow_bfloat16(floats: Value) -> Value:
     return select(floats != floats, 0x7FC0, _drop_bits(floats.reinterpret(I32), 16)).to(I16)
+
+
+def widen_bfloat16_pairs(bits: Value) -> Value:
+    """The even elements, and then the odd ones. In that order, widening moves nothing between lanes."""
+    pairs = bits.reinterpret(I32)
+    return shuffle(pairs << 16, range(bits.lanes or 0), pairs & -0x10000).reinterpret(F32)
+
+
+def narrow_bfloat16_pairs(floats: Value) -> Value:
+    """The inverse, for results of arithmetic, whose NaNs are quiet. It rounds all at once, in 16 bits."""
+    half = (floats.lanes or 0) // 2
+    even, odd = (floats.part(first, half).reinterpret(I32) for first in (0, half))
+    upper = ((odd & -0x10000) | (even >> 16)).reinterpret(I16)
+    lower = ((odd << 16) | (even & 0xFFFF)).reinterpret(I16)
+    rounds_up = ((lower | (upper & 1)) ^ -0x8000) > 0
+    # A NaN whose upper fraction is all ones must not carry.
+    return intrinsic("ssub.sat", intrinsic("umin", upper, -2), select(rounds_up, upper.like(-1), 0))
 
 
 def _widen_float16(bits: Value) -> Value:

@@ -1,4 +1,4 @@
-"""`index_add`, `index_reduce`'s mean, and `index_put_` and `put_` with accumulation."""
+"""`index_add`, `index_reduce`, and `index_put_` and `put_` with accumulation."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -40,6 +40,14 @@ def index_reduce(
     include_self: bool = True,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor | None:
+    if (
+        reduce == "prod"
+        and source.dtype is x.dtype
+        and (out is None or (out.dtype, out.shape) == (x.dtype, x.shape))
+    ):
+        check_storages(x, index, source, out)
+        products = x.float().index_reduce(dim, index, source.float(), reduce, include_self=include_self)
+        return products.to(x.dtype) if out is None else out.copy_(products)
     if reduce != "mean":
         return None
     return _along(x, dim, index, source, out, Combine.MEAN_WITH_TARGET if include_self else Combine.MEAN, 1)

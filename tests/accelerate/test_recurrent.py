@@ -1,19 +1,31 @@
-"""`nn.LSTM` under `enable()`."""
+"""`nn.LSTM`, `nn.GRU` and `nn.RNN` under `enable()`."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 import halfwise as hw
-from halfwise._backends.cpu import lstm
+from halfwise._backends.cpu.recurrent import launch
 from tests.accelerate.differential import assert_pytorchs_error
 from tests.guarded import guarded
 from tests.oracle import relative_error
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
 
+LAYERS = {
+    "LSTM": torch.nn.LSTM,
+    "GRU": torch.nn.GRU,
+    "tanh": torch.nn.RNN,
+    "relu": functools.partial(torch.nn.RNN, nonlinearity="relu"),
+    "projected": functools.partial(torch.nn.LSTM, proj_size=5),
+}
+each_layer = pytest.mark.parametrize("layer", LAYERS)
 OPTIONS = {
     "two layers": {"num_layers": 2},
     "both ways, batch first": {"num_layers": 2, "bidirectional": True, "batch_first": True},
@@ -30,16 +42,19 @@ def both_passes(model, x, state, lengths=None):
     if lengths:
         given = pack_padded_sequence(given, lengths, model.batch_first, enforce_sorted=False)
     torch.manual_seed(1)
-    output, last = model(given, tuple(leaves[1:]))
-    outputs = [output.data if lengths else output, *last]
+    output, last = model(given, tuple(leaves[1:]) if len(state) == 2 else leaves[1])
+    outputs = [output.data if lengths else output, *tree_leaves(last)]
     upstream = [torch.randn(each.shape).bfloat16().to(each.dtype) for each in outputs]
     return [*outputs, *torch.autograd.grad(outputs, [*leaves, *model.parameters()], upstream)]
 
 
-def made(dtype, width=19, steps=7, batch=5, **options):
-    model = torch.nn.LSTM(11, width, **options).to(dtype)
+def made(dtype, width=19, steps=7, batch=5, layer="LSTM", **options):
+    model = LAYERS[layer](11, width, **options).to(dtype)
     x = torch.randn(steps, batch, 11).to(dtype)
-    state = torch.randn(2, model.num_layers * (1 + model.bidirectional), batch, width).to(dtype)
+    widths = [model.proj_size or width, width] if model.mode == "LSTM" else [width]
+    state = [
+        torch.randn(model.num_layers * (1 + model.bidirectional), batch, each).to(dtype) for each in widths
+    ]
     return model, x.transpose(0, 1) if model.batch_first else x, state
 
 
@@ -49,23 +64,32 @@ def errors(results, exact):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("lengths", [None, [3, 7, 1, 7, 4]], ids=["padded", "packed"])
-def test_against_float64_and_stock(dtype, options, lengths):
-    model, *inputs = made(dtype, **OPTIONS[options])
+@each_layer
+def test_against_float64_and_stock(dtype, layer, options, lengths):
+    model, *inputs = made(dtype, layer=layer, **OPTIONS[options])
     exact = both_passes(copy.deepcopy(model).double(), *inputs, lengths)
     stock = both_passes(model, *inputs, lengths)
     with hw.enable():
         ours = both_passes(model, *inputs, lengths)
     assert [(x.dtype, x.shape) for x in ours] == [(x.dtype, x.shape) for x in stock]
     assert ours[0].stride() == stock[0].stride()
-    assert errors(ours, exact).mean() < errors(stock, exact).mean()
-    assert errors(ours, exact).max() < errors(stock, exact).max()
+    if layer == "relu":  # a sum near zero may round to either side, and take a whole gradient with it
+        ours, exact = ours[:2], exact[:2]
+    if layer in ("tanh", "relu"):  # over a few steps, stock rounds as often: at most four times on any path
+        assert errors(ours, exact).max() < 2 * torch.finfo(dtype).eps
+    else:
+        assert errors(ours, exact).mean() < errors(stock, exact).mean()
+        assert errors(ours, exact).max() < errors(stock, exact).max()
 
 
 @pytest.mark.parametrize("width", [1, 16, 37])
-def test_every_vector_width_keeps_to_its_memory(isa, width, monkeypatch):
-    own = lstm._own
-    monkeypatch.setattr(lstm, "_own", lambda *given: guarded(own(*given), "end"))
-    model, *inputs = made(torch.float16, width, batch=70)
+@pytest.mark.parametrize("layer", ["LSTM", "GRU", "tanh"])
+def test_every_vector_width_keeps_to_its_memory(isa, layer, width, monkeypatch):
+    own = launch._own
+    monkeypatch.setattr(
+        launch, "_own", lambda *given: guarded(own(*given), "end") if given[0].numel() else own(*given)
+    )
+    model, *inputs = made(torch.float16, width, batch=70, layer=layer)
     model.bias_hh_l0.data = guarded(model.bias_hh_l0.data, "end")
     exact = both_passes(copy.deepcopy(model).double(), *inputs)
     with hw.enable():
@@ -73,14 +97,36 @@ def test_every_vector_width_keeps_to_its_memory(isa, width, monkeypatch):
         assert errors(both_passes(model, *inputs), exact).max() < 2 * torch.finfo(torch.float16).eps
 
 
-def test_sums_over_time_do_not_stall():
-    model, x = torch.nn.LSTM(4, 8), torch.ones(1500, 1, 4)
-    gradients = []
-    for each in (copy.deepcopy(model).bfloat16().double(), model.bfloat16()):
-        with hw.enable():
-            each(x.to(each.weight_ih_l0.dtype))[0].sum().backward()
-        gradients.append([parameter.grad for parameter in each.parameters()])
-    assert errors(gradients[1], gradients[0]).max() < 2 * torch.finfo(torch.bfloat16).eps
+@each_layer
+@pytest.mark.parametrize("how", ["half", "autocast", "watched", "transformed"])
+def test_sums_over_time_do_not_stall(layer, how):
+    model, x = LAYERS[layer](4, 8).bfloat16().float(), torch.ones(600, 1, 4)
+    wide = copy.deepcopy(model).double()
+    exact = torch.autograd.grad(wide(x.double())[0].sum(), list(wide.parameters()))
+    if how != "autocast":
+        model, x = model.bfloat16(), x.bfloat16()
+    parameters = dict(model.named_parameters())
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, x)[0].sum()
+
+    context = {"autocast": torch.autocast("cpu"), "watched": FlopCounterMode(display=False)}.get(how)
+    with hw.enable(), context or contextlib.nullcontext():
+        if how == "transformed":
+            ours = torch.func.grad(loss)(parameters).values()
+        else:
+            ours = torch.autograd.grad(loss(parameters), list(parameters.values()))
+    assert errors(ours, exact).max() < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def test_a_grus_state_moves_by_less_than_an_ulp_a_step():
+    model = torch.nn.GRU(1, 1).bfloat16()
+    with torch.no_grad(), hw.enable():
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.bias_ih_l0[1] = 7
+        last = model(torch.zeros(1000, 1, 1).bfloat16(), torch.ones(1, 1, 1).bfloat16())[1]
+    assert last == (torch.tensor(7.0).double().sigmoid() ** 1000).bfloat16()
 
 
 @pytest.mark.parametrize("onednn", [True, False])
@@ -102,15 +148,15 @@ def test_under_autocast(dtype, onednn, options, monkeypatch):
     assert errors([output, inferred, *ours], [exact, exact, *theirs]).max() < 3 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("options", [{}, {"proj_size": 5}])
+@each_layer
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_autocast_keeps_the_dtypes_of_a_call_that_pytorch_can_run(dtype, options, mode):
-    model = torch.nn.LSTM(11, 19, 2, **options)
+def test_autocast_keeps_the_dtypes_of_a_call_that_pytorch_can_run(dtype, layer, mode):
+    model = LAYERS[layer](11, 19, 2)
     x = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(7, 3, 11), [7, 4, 2])
 
     def results():
         output, state = model(x)
-        return output.data, *state
+        return output.data, *tree_leaves(state)
 
     exact = results()
     with torch.autocast("cpu", dtype), mode():
@@ -134,8 +180,9 @@ def test_autocast_keeps_the_dtypes_for_a_half_sequence_with_a_float32_state(dtyp
     assert errors(ours[:1], model(x.float(), tuple(state))[:1]).max() < 2 * torch.finfo(dtype).eps
 
 
-def test_second_derivatives_and_batched_gradients():
-    model, x, _ = made(torch.float16, bidirectional=True)
+@pytest.mark.parametrize("layer", ["LSTM", "GRU", "tanh", "projected"])
+def test_second_derivatives_and_batched_gradients(layer):
+    model, x, _ = made(torch.float16, layer=layer, bidirectional=True)
 
     def derivatives(model, x):
         output = model(x.requires_grad_())[0]
@@ -152,12 +199,12 @@ def test_second_derivatives_and_batched_gradients():
 
 def test_backward_does_not_need_the_switch_and_inputs_stay_as_they_were():
     model, x, state = made(torch.bfloat16)
-    before = state.clone()
+    before = torch.stack(state)
     with hw.enable():
         output = model(x, tuple(state))[0]
         [inside] = torch.autograd.grad(output.sum(), model.bias_hh_l0, retain_graph=True)
     assert torch.equal(torch.autograd.grad(output.mul_(2).sum(), model.bias_hh_l0)[0], 2 * inside)
-    assert torch.equal(state, before)
+    assert torch.equal(torch.stack(state), before)
 
 
 def test_float32_is_untouched():

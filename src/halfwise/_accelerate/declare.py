@@ -1,0 +1,95 @@
+"""The kinds of `Override` that the table has several of."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._backends import tabulated
+from .._internals.operators import aten_operator
+from . import (
+    elementwise,
+    norms,
+    sparse,
+    sums,
+    traced_sums,
+    whole,
+    widened,
+)
+from .override import Function, Out, Override
+
+HALF = frozenset((torch.bfloat16, torch.float16))
+# Under autocast, a layer that is served above autograd gets float32, and does the casting.
+HALF_OR_AUTOCAST = HALF | {torch.float32}
+
+
+def special(name: str) -> Override:
+    """One of `hw.special`'s functions, whose derivative is ours too."""
+    ours = name.removeprefix("special_")
+    return Override(
+        name, HALF, partial(tabulated.values, name=ours), partial(elementwise.recorded, ours), Out.CAST
+    )
+
+
+def in_float64(name: str, above_autograd: Function | None = None) -> Override:
+    return Override(name, HALF, partial(widened.in_float64, name), above_autograd, Out.CAST, promotes=True)
+
+
+def in_float32(name: str, only: Callable[..., bool] | None = None, batched: bool = True) -> Override:
+    return Override(name, HALF, partial(widened.in_float32, name, only, batched))
+
+
+def first_of(first: Function, second: Override) -> Override:
+    """`second`, for the calls that `first` leaves."""
+    other: Any = second.function
+    return second._replace(
+        function=lambda *arguments: other(*arguments) if (result := first(*arguments)) is None else result
+    )
+
+
+def on_both_levels(name: str, function: Function, dtypes: frozenset[torch.dtype] = HALF) -> Override:
+    """Inference mode passes autograd by."""
+    return Override(name, dtypes, function, function)
+
+
+def whole_call(name: str, only: Callable[..., bool] | None, wide: torch.dtype = torch.float32) -> Function:
+    return partial(whole.call, aten_operator(name), wide, only)
+
+
+def in_place(name: str, functional: str, only: Callable[..., bool], is_served: bool = False) -> Override:
+    return Override(name, HALF, above_autograd=partial(traced_sums.in_place, functional, only, is_served))
+
+
+def as_a_whole(
+    names: str, only: Callable[..., bool] | None = None, wide: torch.dtype = torch.float32
+) -> list[Override]:
+    return [on_both_levels(name, whole_call(name, only, wide)) for name in names.split()]
+
+
+def above_autograd(names: str, only: Callable[..., bool] = whole.is_differentiated) -> list[Override]:
+    """By default, operators whose results are right, but whose derivatives overflow or cancel in half."""
+    return [each._replace(function=None) for each in as_a_whole(names, only)]
+
+
+def product(name: str, function: Function) -> Override:
+    return Override(name, HALF, function, out=Out.PASSED, sparse=partial(sparse.product, aten_operator(name)))
+
+
+def saturating(name: str, definition: tabulated.Definition) -> Override:
+    recorded = partial(elementwise.saturating, aten_operator(name), definition)
+    return Override(name, HALF, partial(elementwise.values, definition), recorded)
+
+
+def factories(names: str) -> list[Override]:
+    made = {name: partial(widened.made_in_float64, aten_operator(name)) for name in names.split()}
+    return [Override(name, HALF, function, backend="CPU") for name, function in made.items()]
+
+
+def norm(name: str, function: Function | None = None) -> Override:
+    op = aten_operator(name)
+    return Override(name, HALF, function or partial(norms.batch_norm, op), partial(norms.recorded, op))
+
+
+def nll_loss(name: str) -> Override:
+    return on_both_levels(name, partial(sums.nll_loss, aten_operator(name)))

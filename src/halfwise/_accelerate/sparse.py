@@ -1,0 +1,40 @@
+"""Sums over a COO tensor's entries in products and additions, where PyTorch adds each entry in half."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._backends.operands import check_memory
+from .._internals.aten import stored_entries
+from .._internals.dispatch import without_autocast
+from .._internals.operators import OpOverload
+from . import whole
+
+
+def _are_alike(*tensors: Tensor) -> bool:
+    """Whether they have one dtype. It also checks their storages."""
+    check_memory(*(part for x in tensors for part in (stored_entries(x) if x.is_sparse else [x])))
+    return len({x.dtype for x in tensors}) == 1
+
+
+def product(op: OpOverload, /, *tensors: Tensor, **scales: Any) -> Any:
+    if not _are_alike(*tensors):
+        return None
+    with without_autocast():
+        return op(*whole.widened(list(tensors)), **scales).to(tensors[0].dtype)
+
+
+def add(x: Tensor, other: Any, *, alpha: Any = 1, out: Tensor) -> Tensor | None:
+    """A dense tensor plus repeated entries, as in `SGD`'s step on a sparse embedding."""
+    if not isinstance(other, Tensor) or x.is_sparse or out.is_sparse or not other.is_sparse:
+        return None
+    if other.is_coalesced() or x.shape != other.shape or type(alpha) not in (int, float):
+        return None
+    if not (other.sparse_dim() and _are_alike(x, other, out)):
+        return None
+    summed = other.float().coalesce()
+    places = tuple(summed.indices())
+    results = x[places].float().add_(summed.values(), alpha=alpha).to(x.dtype)
+    if not out.is_set_to(x):
+        out.resize_as_(x).copy_(x)
+    return out.index_put_(places, results)

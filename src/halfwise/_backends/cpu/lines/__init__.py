@@ -1,0 +1,1 @@
+"""Kernels that work along one dimension of a tensor: softmax, cross entropy and reductions."""

@@ -1,0 +1,226 @@
+"""Batch and group norm, and so instance norm: checking a call, and running its passes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._internals.tensors import empty_on_cpu, suggested_format
+from ...._sizes import ceil_div
+from ...operands import address, address_to_write, check_storages, in_order
+from ...strides import Sizes, channels_last_strides, contiguous_layout, contiguous_strides
+from .. import isa as isas
+from ..jit import Launch, Schedule
+from ..lines import walk
+from ..sums import bands
+from . import moments
+from .parameters import statistics_dtype
+
+# Positions in a piece. Channels-last, that many rows stay in the L2 cache while their columns are walked.
+_ROW_PIECE, _COLUMN_PIECE = 4096, 128
+# About 5 µs of joining, which repays waking a thread.
+_TASK_PIECES = 4096
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+
+
+class _Plan(NamedTuple):
+    sum_pieces: Launch
+    join: Launch
+    apply_factors: Launch
+    sums: int  # entries in each table
+    factors: int
+    layout: torch.memory_format
+    out: tuple[Sizes, Sizes]
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_plan(
+    shape: Sizes,
+    strides: Sizes,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    groups: int | None,
+    is_training: bool,
+    is_backward: bool,
+    isa: isas.Isa,
+    threads: int,
+) -> _Plan | None:
+    model = torch.empty_strided(shape, strides, device="meta")
+    layout = suggested_format(model)
+    formats = {each for each in _FORMATS if model.is_contiguous(memory_format=each)}
+    # Batch norm has two ways to tell a format, which differ where sizes are 1. Group norm takes no gaps.
+    if formats - {layout} if groups is None else layout not in formats:
+        return None
+    items, channels, positions = shape[0], shape[1], math.prod(shape[2:])
+    channels_last = layout is not torch.contiguous_format or positions == 1
+    if channels_last and groups is None:
+        items, positions = 1, items * positions
+    lines = (
+        walk.Shape(items, positions, channels)
+        if channels_last
+        else walk.Shape(items * channels, positions, 1)
+    )
+    piece = _ROW_PIECE if lines.inner == 1 else _COLUMN_PIECE
+    pieces = ceil_div(positions, piece)
+    count, members = (channels, (items, 1)) if groups is None else (items * groups, (1, channels // groups))
+    sums, steps = items * channels * pieces, (1, channels) if channels_last else (pieces, 1)
+    task_sets = ceil_div(count, max(1, min(threads, sums // _TASK_PIECES)))
+    sets = moments.Sets(count, task_sets, *members, channels, positions, piece, pieces, *steps)
+    tasks = ceil_div(count, task_sets)
+    joining = Schedule(tasks, tasks), sets, isa, dtypes[1], is_training
+    join = (
+        moments.join_backward.bind(*joining, groups is not None)
+        if is_backward
+        else moments.join_forward.bind(*joining)
+    )
+    first, last = (
+        walk.bind(kernel, lines, dtypes[0], is_backward, piece=piece)
+        for kernel in (moments.sum_pieces, moments.apply_factors)
+    )
+    out = (contiguous_strides if layout is torch.contiguous_format else channels_last_strides)(shape)
+    return _Plan(first, join, last, sums, count * members[1], layout, (tuple(shape), out))
+
+
+def _plan(
+    x: Tensor, grad: Tensor | None, kept_as: torch.dtype | None, groups: int | None, is_training: bool
+) -> _Plan | None:
+    """Without `groups`, it is batch norm's. None leaves the call to PyTorch."""
+    if kept_as is None or x.numel() < walk.MIN_ELEMENTS:
+        return None
+    if grad is not None and (grad.dtype, grad.shape) != (x.dtype, x.shape):
+        return None
+    call = x.shape, x.stride(), (x.dtype, kept_as), groups, is_training, grad is not None
+    return _cached_plan(*call, isas.current(), torch.get_num_threads())
+
+
+def _run(
+    plan: _Plan, x: Tensor, grad: Tensor | None, joined: Sequence[float], measures: bool, applies: bool = True
+) -> Any:
+    """The output or the input's gradient. `joined` are the fields of a `Join`, from the weight on."""
+    check_storages(x, grad)
+    x = x.contiguous(memory_format=plan.layout)
+    grad = None if grad is None else grad.contiguous(memory_format=plan.layout)
+    tables = empty_on_cpu((3 * plan.sums + 4 * plan.factors,), (1,), torch.float32)
+    sums_at = tables.data_ptr()
+    factors_at, read = (
+        sums_at + 3 * plan.sums * tables.itemsize,
+        (address(x), 0 if grad is None else address(grad)),
+    )
+    if measures:
+        plan.sum_pieces.run(*read, 0, sums_at, plan.sums)
+    plan.join.run(sums_at, factors_at, *joined)
+    if not applies:
+        return None
+    out = empty_on_cpu(*plan.out, x.dtype)
+    plan.apply_factors.run(*read, out.data_ptr(), factors_at, plan.factors)
+    return out
+
+
+def _new_pair(shape: Sizes, dtype: Any) -> tuple[list[Tensor], list[int]]:
+    pair = [empty_on_cpu(*contiguous_layout(shape), dtype) for _ in range(2)]
+    return pair, [each.data_ptr() for each in pair]
+
+
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...] | None:
+    running = [each for each in (running_mean, running_var) if each is not None]
+    # With no eps, PyTorch has its own rule for a variance of 0.
+    if x.dim() < 2 or len(running) not in ((0, 2) if training else (2,)) or not eps > 0:
+        return None
+    kept_as = statistics_dtype(x, x.shape[1:2], weight, bias, *running)
+    if not (plan := _plan(x, None, kept_as, None, training)) or not all(map(Tensor.is_contiguous, running)):
+        return None
+    running_at = [(address_to_write if training else address)(each, each.nbytes) for each in running] or (
+        0,
+        0,
+    )
+    _copies, parameters = in_order(weight, bias)
+    statistics, statistics_at = _new_pair((x.shape[1] * training,), kept_as)
+    return _run(
+        plan, x, None, (*parameters, *running_at, *statistics_at, 0, 0, momentum, eps), training
+    ), *statistics
+
+
+def batch_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor | None,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...] | None:
+    used = (mean, rstd) if training else (running_mean, running_var)
+    if x.dim() < 2 or used[0] is None or used[1] is None:
+        return None
+    kept_as = statistics_dtype(x, x.shape[1:2], weight, *used)
+    if not (plan := _plan(x, grad, kept_as, None, training)):
+        return None
+    _copies, (weight_at, *used_at) = in_order(weight, *used)
+    sums, sums_at = _new_pair(x.shape[1:2], kept_as)
+    grad_x = _run(plan, x, grad, (weight_at, 0, *used_at, *used_at, *sums_at, 0.0, eps), True, wanted[0])
+    return grad_x, *[each if is_wanted else None for each, is_wanted in zip(sums, wanted[1:], strict=True)]
+
+
+def _are_groups(x: Tensor, items: int, channels: int, positions: int, groups: int) -> bool:
+    is_shaped = x.shape[:2] == (items, channels) and x.numel() == items * channels * positions
+    return is_shaped and groups > 0 and channels % groups == 0
+
+
+def group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    items: int,
+    channels: int,
+    positions: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, ...] | None:
+    kept_as = statistics_dtype(x, (channels,), weight, bias)
+    if not (
+        _are_groups(x, items, channels, positions, groups) and (plan := _plan(x, None, kept_as, groups, True))
+    ):
+        return None
+    _copies, parameters = in_order(weight, bias)
+    statistics, statistics_at = _new_pair((items, groups), kept_as)
+    return _run(plan, x, None, (*parameters, 0, 0, *statistics_at, 0, 0, 0.0, eps), True), *statistics
+
+
+def group_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    items: int,
+    channels: int,
+    positions: int,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...] | None:
+    kept_as: Any = statistics_dtype(x, (items, groups), mean, rstd)
+    if not (
+        _are_groups(x, items, channels, positions, groups) and (plan := _plan(x, grad, kept_as, groups, True))
+    ):
+        return None
+    if any(wanted[1:]) if weight is None else (weight.dtype, weight.shape) != (kept_as, (channels,)):
+        return None
+    _copies, (weight_at, *statistics_at) = in_order(weight, mean, rstd)
+    sums = bands.new_sums(2, items, channels)
+    sums_at = sums.data_ptr(), sums.data_ptr() + sums.nbytes // 2
+    grad_x = _run(plan, x, grad, (weight_at, 0, 0, 0, *statistics_at, *sums_at, 0.0, 0.0), True, wanted[0])
+    return grad_x, *[bands.total(sums, i, (channels,), kept_as) if wanted[1 + i] else None for i in range(2)]

@@ -1,0 +1,237 @@
+"""The kernels of batch and group norm, on items × channels × positions, contiguous or channels-last.
+
+Each direction makes three passes. The first sums pieces of each channel. The second, in float64, joins the
+pieces of the channels that share their statistics, and works out each one's factors. The third applies them.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ..isa import Isa
+from ..jit import (
+    F32,
+    F64,
+    Pointer,
+    Record,
+    Scratch,
+    Value,
+    Variable,
+    constant,
+    fma,
+    intrinsic,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    when,
+)
+from ..lines import walk
+from ..lines.walk import Step, Walk
+
+
+class Pass(NamedTuple):
+    x: int
+    grad: int  # only in backward
+    out: int
+    table: int  # of float32: rows of `entries` each, which the first pass writes or the third reads
+    entries: int
+
+
+def _rows(table: Value, entries: Value, count: int) -> list[Pointer]:
+    return [Pointer(table, F32) + entries * row for row in range(count)]
+
+
+@kernel(Pass, Walk)
+def sum_pieces(
+    job: Record,
+    task: Value,
+    scratch: Scratch,
+    isa: Isa,
+    are_rows: bool,
+    dtype: torch.dtype,
+    is_backward: bool,
+) -> None:
+    """With d = x − origin: the origin, Σ d and Σ d², or in backward the origin, Σ grad and Σ grad · d.
+
+    The origin is a piece's first element, and pieces are short, so these sums cancel little.
+    """
+    x, grad = Pointer(job.x, dtype), Pointer(job.grad, dtype)
+
+    def one(line: walk.Line) -> None:
+        origin = line.first_element(x)
+
+        def terms(step: Step) -> list[Value]:
+            deviation = step.load(x) - origin
+            factor = step.load(grad) if is_backward else deviation
+            return [factor, factor * deviation]
+
+        for row, value in zip(_rows(job.table, job.entries, 3), (origin, *line.sums(terms, 2)), strict=True):
+            line.put(row, value)
+
+    for line in walk.lines(job, task, isa, are_rows, dtype):
+        one(line)
+
+
+@kernel(Pass, Walk)
+def apply_factors(
+    job: Record,
+    task: Value,
+    scratch: Scratch,
+    isa: Isa,
+    are_rows: bool,
+    dtype: torch.dtype,
+    is_backward: bool,
+) -> None:
+    """out = (x − centre) · slope + offset, and in backward + grad · gain"""
+    x, grad, out = (Pointer(at, dtype) for at in (job.x, job.grad, job.out))
+    for line in walk.lines(job, task, isa, are_rows, dtype):
+        rows = _rows(job.table, job.entries, 3 + is_backward)
+        centre, slope, offset, *gain = (line.get(row, line.number % job.entries) for row in rows)
+        for step in line.steps():
+            result = fma(step.load(x) - centre, slope, offset)
+            step.store(out, fma(step.load(grad), gain[0], result) if is_backward else result)
+
+
+class Join(NamedTuple):
+    sums: int  # the first pass's table
+    factors: int  # the third's
+    # These have the parameters' dtype, and are 0 where absent.
+    weight: int
+    bias: int
+    running_mean: int
+    running_var: int
+    mean: int  # of each set, in training
+    rstd: int
+    grad_weight: int  # for each entry of the factors
+    grad_bias: int
+    momentum: float
+    eps: float
+
+
+class Sets(NamedTuple):
+    """A set is what shares a mean: one channel of all items, or a group of channels of one item."""
+
+    sets: int
+    task_sets: int
+    set_items: int
+    set_channels: int
+    channels: int
+    positions: int
+    piece: int
+    pieces: int
+    channel_stride: int  # in the table of sums
+    piece_stride: int
+
+
+def _sets(job: Record, task: Value) -> Iterator[tuple[Value, Value]]:
+    """A loop over a task's sets, each with the number of its elements."""
+    for number in loop(task * job.task_sets, minimum((task + 1) * job.task_sets, job.sets)):
+        yield number, (job.set_items * job.set_channels * job.positions).to(F64)
+
+
+def _entries(job: Record, number: Value) -> Iterator[tuple[Value, Value]]:
+    """A loop over a set's channels: the place of each in the table of factors, and its number."""
+    for entry in loop(number * job.set_channels, (number + 1) * job.set_channels):
+        yield entry, entry % job.channels
+
+
+def _pieces(job: Record, entry: Value) -> Iterator[list[Value]]:
+    """A loop over a channel's pieces: the length of each, and its sums."""
+    per_item = job.channels * job.pieces
+    rows = _rows(job.sums, job.sets * job.set_channels * job.set_items * job.pieces, 3)
+    first = entry // job.channels * per_item + entry % job.channels * job.channel_stride
+    for item in loop(0, job.set_items):
+        for piece in loop(0, job.pieces):
+            place = first + item * per_item + piece * job.piece_stride
+            length = minimum(job.positions - piece * job.piece, job.piece)
+            yield [each.to(F64) for each in (length, *(row[place] for row in rows))]
+
+
+def _at(address: Value, dtype: torch.dtype, index: Value, absent: float = 0.0) -> Value:
+    value = Variable(constant(absent, F32))
+    with when(address != 0):
+        value.value = Pointer(address, dtype)[index]
+    return value.value.to(F64)
+
+
+def _set(address: Value, dtype: torch.dtype, index: Value, value: Value) -> None:
+    with when(address != 0):
+        Pointer(address, dtype)[index] = value.to(F32)
+
+
+def _set_factors(job: Record, entry: Value, mean: Value, slope: Value, offset: Value, *gain: Value) -> None:
+    """The offset makes up for what float32 loses of the mean."""
+    factors = mean, slope, offset + (mean.to(F32).to(F64) - mean) * slope, *gain
+    for row, factor in zip(_rows(job.factors, job.sets * job.set_channels, 4), factors, strict=False):
+        row[entry] = factor.to(F32)
+
+
+def _zeros() -> tuple[Variable, Variable]:
+    return Variable(constant(0.0, F64)), Variable(constant(0.0, F64))
+
+
+def _running(job: Record, dtype: torch.dtype, number: Value) -> tuple[Value, Value]:
+    """The running mean, and the reciprocal deviation from the running variance."""
+    variance = _at(job.running_var, dtype, number)
+    return _at(job.running_mean, dtype, number), 1.0 / intrinsic("sqrt", variance + job.eps)
+
+
+def _measured(job: Record, dtype: torch.dtype, number: Value, count: Value) -> tuple[Value, Value]:
+    """A set's mean and reciprocal deviation, which are also stored, and move the running statistics."""
+    total, squares = _zeros()
+    for entry, _ in _entries(job, number):
+        for length, origin, deviations, squared in _pieces(job, entry):
+            total.value += origin * length + deviations
+            squares.value += (origin * length + deviations * 2.0) * origin + squared
+    # Halves have so few digits that float64 loses none of their variance in this form.
+    mean = total.value / count
+    variance = maximum(squares.value / count - mean * mean, 0.0)
+    rstd = 1.0 / intrinsic("sqrt", variance + job.eps)
+    _set(job.mean, dtype, number, mean)
+    _set(job.rstd, dtype, number, rstd)
+    for running, new in ((job.running_mean, mean), (job.running_var, variance * count / (count - 1.0))):
+        _set(running, dtype, number, new * job.momentum + _at(running, dtype, number) * (1.0 - job.momentum))
+    return mean, rstd
+
+
+@kernel(Join, Sets)
+def join_forward(
+    job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype, is_training: bool
+) -> None:
+    for number, count in _sets(job, task):
+        mean, rstd = _measured(job, dtype, number, count) if is_training else _running(job, dtype, number)
+        for entry, channel in _entries(job, number):
+            slope = _at(job.weight, dtype, channel, 1.0) * rstd
+            _set_factors(job, entry, mean, slope, _at(job.bias, dtype, channel))
+
+
+@kernel(Join, Sets)
+def join_backward(
+    job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype, is_training: bool, by_item: bool
+) -> None:
+    """With n = (x − mean) · rstd and s = grad · weight: grad_x = rstd · (s − mean(s) − n · mean(s · n)).
+
+    Outside training, the two means are left out. The weight's gradient is Σ grad · n, and the bias's Σ grad.
+    Gradients `by_item` are still to be added up, and so are float32.
+    """
+    for number, count in _sets(job, task):
+        saved = (_at(address, dtype, number) for address in (job.mean, job.rstd))
+        (mean, rstd), (slopes, moments) = saved if is_training else _running(job, dtype, number), _zeros()
+        for entry, channel in _entries(job, number):
+            (for_weight, for_bias), weight = _zeros(), _at(job.weight, dtype, channel, 1.0)
+            for _, origin, upstream, weighted in _pieces(job, entry):
+                for_weight.value += ((origin - mean) * upstream + weighted) * rstd
+                for_bias.value += upstream
+            for address, own, total in (
+                (job.grad_weight, for_weight, moments),
+                (job.grad_bias, for_bias, slopes),
+            ):
+                _set(address, torch.float32 if by_item else dtype, entry, own.value)
+                total.value += own.value * weight
+        slope, offset = -moments.value * rstd * rstd / count, -slopes.value * rstd / count
+        if not is_training:
+            slope = offset = constant(0.0, F64)
+        for entry, channel in _entries(job, number):
+            _set_factors(job, entry, mean, slope, offset, _at(job.weight, dtype, channel, 1.0) * rstd)
