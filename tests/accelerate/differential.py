@@ -158,7 +158,9 @@ def assert_other_forms_agree(call, overloads):
                 stock = _repeated(call, op, expected, sized)
                 with hw.enable():
                     ours = _repeated(call, op, expected, sized)
-            if _lacks_half_kernel(stock) and not isinstance(ours, Exception):
+            # PyTorch's `binary_cross_entropy` forgets to resize an empty `out`.
+            is_unsized = not sized and packet == "binary_cross_entropy" and isinstance(stock, RuntimeError)
+            if (_lacks_half_kernel(stock) or is_unsized) and not isinstance(ours, Exception):
                 stock = ours
             assert_same_error(ours, stock)
             if not isinstance(ours, Exception):

@@ -96,7 +96,7 @@ def keys_after(key: str, keys: Any) -> Any:
 
 
 def keep_traceable(op: OpOverload) -> None:
-    """Let a traced call reach AutogradOther, which Python's dispatcher finds ambiguous for a few operators."""
+    """Let a traced call reach AutogradOther, which Python's dispatcher finds ambiguous for some operators."""
     keys = torch._C.DispatchKey
     if keys.Autograd in op.py_kernels and keys.AutogradOther not in op.py_kernels:
         op.py_impl(keys.AutogradOther)(op.py_kernels[keys.Autograd])

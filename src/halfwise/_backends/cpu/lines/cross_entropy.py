@@ -13,7 +13,23 @@ from ...._internals.tensors import empty_on_cpu
 from ...operands import address, in_order, new_like
 from ..activations import exp_without_subnormals
 from ..isa import Isa
-from ..jit import F32, I32, I64, Kernel, Pointer, Record, Scratch, Value, Variable, fma, kernel, select, when
+from ..jit import (
+    F32,
+    I32,
+    I64,
+    Kernel,
+    Pointer,
+    Record,
+    Scratch,
+    Value,
+    Variable,
+    fma,
+    kernel,
+    maximum,
+    minimum,
+    select,
+    when,
+)
 from . import walk
 from .reductions import sums
 from .softmax import log_of_total, peak_of
@@ -96,8 +112,14 @@ def cross_entropy_lines(
             ]
 
         total, mass, weighted, count = line.sums(terms, 4)
-        if chosen is not None and not variant.is_weighted:  # LLVM then drops two of the sums
+        # LLVM drops each sum that is known another way.
+        if chosen is not None and not variant.is_weighted:
             mass = count = peak.like(1.0)
+        if chosen is not None and are_rows and not variant.is_smoothed:
+            place = minimum(maximum(chosen, 0), job.length - 1)
+            if variant.is_weighted:
+                mass = count = Pointer(job.weight, variant.dtype)[place]
+            weighted = mass * (x[line.start + place] - peak)
         found = {
             _LOSS: mass * log_of_total(total) - weighted,
             _COUNT: peak.like(1.0),
