@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import halfwise as hw
 from tests.compiler.harness import compiled, doubled, error
+from tests.fresh import run_python
 
 
 def test_a_chain_stays_in_float32(dtype):
@@ -99,3 +100,18 @@ def test_threads_change_no_bit(set_threads, dtype):
         results.append((*outputs, *torch.autograd.grad(outputs, inputs, [x / 1024 for x in outputs])))
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+def test_the_first_graph_of_a_process_is_served_too():
+    """Dynamo traces it before the back end has installed the hooks."""
+    run_python("""
+        import torch, torch.nn.functional as F
+
+        torch.manual_seed(0)
+        x, weight = (torch.randn(3000, 8) + 9).bfloat16(), torch.ones(8).bfloat16().requires_grad_()
+        wide = weight.double()
+        ours = torch.compile(lambda x, weight: F.layer_norm(x, [8], weight), backend="halfwise")(x, weight)
+        [found] = torch.autograd.grad(ours.sum(), weight)
+        [exact] = torch.autograd.grad(F.layer_norm(x.double(), [8], wide).sum(), wide)
+        assert (found - exact).norm() < torch.finfo(torch.bfloat16).eps / 2 * exact.norm()
+    """)

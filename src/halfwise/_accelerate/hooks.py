@@ -73,12 +73,12 @@ def set_handler(
         if (op, key) not in _handlers:
             _libraries[:] = _libraries or [dispatch.lasting_library("aten")]
             handlers: dict[torch.dtype, Handler] = {}
-            if key == ABOVE_AUTOGRAD:
-                dispatch.keep_traceable(op)
             hook = _hook(op, key, handlers, promotes)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
                 dispatch.register_kernel(_libraries[0], op, hook, key, with_keyset=True)
+            if key == ABOVE_AUTOGRAD:
+                dispatch.keep_traceable(op)
             _handlers[op, key] = handlers
         _handlers[op, key].update(dict.fromkeys(dtypes, handler))
 

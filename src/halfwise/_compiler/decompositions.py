@@ -1,7 +1,7 @@
 """The operators that PyTorch breaks into simpler ones as it traces, so that their parts can fuse."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,35 +12,16 @@ from .._internals.compiler import decomposition_table
 from .._internals.operators import OpOverload, name_of
 from .usage import objection
 
-# A norm's results are the output, the mean and the reciprocal deviation, and then any running statistics.
-_NORMS = """
+_DECOMPOSED = """
     native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _native_batch_norm_legit
-""".split()
-_OTHERS = """
-    native_group_norm_backward native_batch_norm_backward
+    native_layer_norm_backward native_group_norm_backward native_batch_norm_backward
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data logsumexp
     threshold threshold_backward hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid
     hardsigmoid_backward leaky_relu leaky_relu_backward elu elu_backward softplus softplus_backward
     glu glu_backward native_dropout_backward mse_loss mse_loss_backward
     masked_fill tril triu nan_to_num addcmul addcdiv stack repeat slice_backward select_backward
 """.split()
-
-
-def _with_wide_statistics(norm: Callable[..., Any], x: Tensor, *others: Any) -> Sequence[Tensor]:
-    """PyTorch rounds the statistics to half. Here that is a cast of its own, which backward looks behind."""
-    out, mean, rstd, *running = norm(x.float(), *others)
-    dtype = next((each.dtype for each in others if isinstance(each, Tensor)), x.dtype)
-    rounded = (torch.ops.prims.convert_element_type(each, dtype) for each in (mean, rstd))
-    return out.to(x.dtype), *rounded, *running
-
-
-def _layer_norm_backward(
-    grad: Tensor, x: Tensor, shape: Any, mean: Tensor, rstd: Tensor, *others: Any
-) -> Any:
-    """The other norms' decompositions widen their statistics themselves."""
-    decompose = decomposition_table[torch.ops.aten.native_layer_norm_backward.default]
-    return decompose(grad, x, shape, mean.float(), rstd.float(), *others)
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
@@ -84,14 +65,11 @@ def _where_it_fuses(decompose: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {
-        torch.ops.aten.native_layer_norm_backward.default: _layer_norm_backward,
         torch.ops.aten.native_dropout.default: _dropout,
         torch.ops.aten.var_mean.correction: _var_mean,
         torch.ops.aten.var.correction: _var,
     }
     for op, decompose in decomposition_table.items():
-        if isinstance(op, OpOverload) and name_of(op) in _NORMS:
-            table[op] = functools.partial(_with_wide_statistics, decompose)
-        elif isinstance(op, OpOverload) and name_of(op) in _OTHERS:
+        if isinstance(op, OpOverload) and name_of(op) in _DECOMPOSED:
             table[op] = decompose
     return {op: _where_it_fuses(decompose) for op, decompose in table.items()}

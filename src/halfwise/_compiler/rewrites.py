@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -16,28 +15,13 @@ from .usage import is_tensor, traced
 
 def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
     """Cut a training graph in two. Backward computes again what is cheaper than saving."""
-    for node in list(joint.graph.nodes):
-        if name_of(node) == "_to_copy" and (wide := _before_rounding(node.args[0])):
-            if layout_of(traced(wide)) == layout_of(traced(node)) and all(
-                u.op != "output" for u in node.users
-            ):
-                node.replace_all_uses_with(wide)
-        elif name_of(node) == "eq.Tensor":
+    for node in joint.graph.nodes:
+        if name_of(node) == "eq.Tensor":
             # As in a maximum's derivative. Computed again, in another kernel, a value could round otherwise.
             for operand in filter(is_tensor, node.all_input_nodes):
                 if traced(operand).dtype in HALF_DTYPES:
                     operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     return min_cut_rematerialization_partition(joint, *arguments, **options)
-
-
-def _before_rounding(node: Any) -> fx.Node | None:
-    """If this is a norm's statistic, its float32 value."""
-    while name_of(node) in ("detach", "alias"):
-        node = node.args[0]
-    is_statistic = (
-        name_of(node) == "prims.convert_element_type" and traced(node.args[0]).dtype is torch.float32
-    )
-    return node.args[0] if is_statistic else None
 
 
 def return_views_of_inputs(graph: fx.Graph) -> None:

@@ -96,8 +96,10 @@ def keys_after(key: str, keys: Any) -> Any:
 
 
 def keep_traceable(op: OpOverload) -> None:
-    """Let a traced call reach AutogradOther, which Python's dispatcher finds ambiguous for some operators."""
+    """Let Python's dispatcher, which tracing uses, reach a new kernel on AutogradCPU and go on from it."""
+    op._dispatch_cache.clear()  # an earlier trace has left its choice of kernels there
     keys = torch._C.DispatchKey
+    # For an operator with a decomposition on Autograd, it would find AutogradOther ambiguous.
     if keys.Autograd in op.py_kernels and keys.AutogradOther not in op.py_kernels:
         op.py_impl(keys.AutogradOther)(op.py_kernels[keys.Autograd])
 
