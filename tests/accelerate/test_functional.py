@@ -75,3 +75,27 @@ def test_other_dtypes_out_and_autocast_are_pytorchs():
         return F.normalize(x), under_autocast, F.normalize(x.half(), out=out).clone()
 
     assert all(map(torch.equal, hw.enable()(results)(), results()))
+
+
+@hw.enable()
+def test_an_out_by_position_is_written():
+    x, out = torch.randn(3, 8).half(), torch.zeros(3, 8).half()
+    assert F.normalize(x, 2, 1, 1e-6, out) is out
+    assert out.all()
+
+
+@hw.enable()
+def test_a_function_mode_sees_the_callers_tensor_and_the_call_is_still_served():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            seen.append((function, arguments[0].dtype))
+            return function(*arguments, **keywords or {})
+
+    x = rows()
+    with Watching():
+        result = F.normalize(x)
+    assert seen == [(F.normalize, torch.float16)]
+    assert result.all()
+    assert inspect.getfullargspec(F.normalize).args[0] == "input"

@@ -24,8 +24,8 @@ PRODUCT = {
     isas.BASELINE: r"\smulps",
 }
 WITHOUT_SUMS = {"look_up_values", "scale_by_derivatives", "regroup_runs", "run_chain"}
-WITHOUT_SUMS |= {"join_forward", "join_backward", "reduce_lines", "find_extreme", "softmax_gradient"}
-WITHOUT_SUMS |= {"normalise_rows", "sum_pieces"}
+WITHOUT_SUMS |= {"reduce_lines", "find_extreme", "softmax_gradient"}
+WITHOUT_SUMS |= {"normalise_rows", "normalise_channels"}
 DTYPES = [torch.float16, torch.bfloat16][: 1 + IS_FULL_SCALE]
 
 variants_for = functools.cache(variants)

@@ -88,6 +88,26 @@ def test_running_statistics(dtype, mode, least, monkeypatch):
     assert module.running_var._version == version
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_groups_in_one_launch_give_the_bits_of_three(dtype, layout, set_threads, monkeypatch):
+    monkeypatch.setattr(channels, "_TASK_ELEMENTS", 3 * 44 * 150)  # so that the last task is short
+    x, found = drawn(7, 44, 50, 3, dtype=dtype, mean=1, layout=layout), []
+    for threads in (1, 8):
+        set_threads(threads)
+        torch.manual_seed(0)
+        ours, exact = with_parameters(BY_CHANNELS["group"], x, 44, dtype)
+        found.append(ours)
+    assert_rounded(found[0], exact, ROUNDINGS)
+    assert all(map(torch.equal, *found))
+
+
+def test_a_frozen_norms_gradient_ignores_an_infinite_input(dtype):
+    x = drawn(2, 4, 40, dtype=dtype)
+    x[0, 0, 5] = torch.inf
+    ours, exact = with_parameters(BY_CHANNELS["frozen batch"], x, 4, dtype)
+    assert_rounded([ours[1]], [exact[1]])
+
+
 def test_an_outlier_at_the_start_of_a_long_channel(dtype):
     x = drawn(1, 2, 100_000, dtype=dtype, deviation=0.1)
     x[..., 0] = 1000

@@ -21,6 +21,7 @@ from .._backends.operands import check_storages, unexpanded
 from .._internals import autograd
 from .._internals.dispatch import hide_from_dynamo
 from .._internals.interception import hidden_from_modes, profiled_as_products
+from .._internals.tracing import has_unknown_sizes
 from . import fused, hooks, traced_attention, whole
 
 
@@ -106,6 +107,8 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
+    if whole.is_traced(query) and has_unknown_sizes(query, key, value, attn_mask):
+        return None
     if not dropout_p:
         if not _stands_for_flash(query, key, value):
             return None

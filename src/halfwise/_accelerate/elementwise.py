@@ -88,7 +88,7 @@ def saturating(op: OpOverload, definition: Definition, x: Tensor) -> Tensor | No
         return None
     if whole.is_traced(x) and not autograd.is_transformed() and whole.are_dense(x):
         return _Saturating.apply(x.clone(), x.detach(), definition)
-    if not (x.numel() >= MIN_ELEMENTS and fused.can_fuse(x)):
+    if not (fused.can_fuse(x) and x.numel() >= MIN_ELEMENTS):
         return whole.call(op, torch.float32, None, x)
     with hidden_from_modes():
         check_storages(x)

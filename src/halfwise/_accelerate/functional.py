@@ -5,11 +5,13 @@ knows the function by its identity, such as a subclass's `__torch_function__`, s
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from .._formats import HALF_DTYPES
 from .._internals.tensors import ORDINARY_TYPES
@@ -23,10 +25,11 @@ def install(functions: Iterable[Any]) -> None:
         # `inspect` and TorchScript follow `__wrapped__` to the signature and the source.
         functools.update_wrapper(original, function)
         del original.__wrapped__  # type: ignore[attr-defined]
+        function.__signature__ = signature = inspect.signature(original)
         function.__wrapped__ = original
         function.__kwdefaults__ = {
             **(function.__kwdefaults__ or {}),
-            "_serve": functools.partial(_serve, original),
+            "_serve": functools.partial(_serve, original, [*signature.parameters, "out"].index("out")),
         }
         function.__code__ = _replacement.__code__.replace(co_name=function.__name__)
 
@@ -36,19 +39,17 @@ def _replacement(*arguments: Any, _serve: Any, **keywords: Any) -> Any:
     return _serve(*arguments, **keywords)
 
 
-def _serve(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _serve(original: Callable[..., Any], before_out: int, /, *arguments: Any, **keywords: Any) -> Any:
+    """`before_out` arguments come before any `out`."""
     x: Any = arguments[0] if arguments else keywords.get("input")
+    # A handler of `__torch_function__` sees the call as it was made, and then makes it again.
+    is_half = (
+        type(x) in ORDINARY_TYPES and not has_torch_function((x,)) and x.dtype in HALF_DTYPES and x.is_cpu
+    )
     # Under autocast, some of their steps give float32, and so do they.
-    if (
-        type(x) in ORDINARY_TYPES
-        and x.dtype in HALF_DTYPES
-        and x.is_cpu
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        is_served = "out" not in keywords and hooks.is_on(original)
-        if (
-            is_served
-            and (result := whole.call(original, torch.float32, None, *arguments, **keywords)) is not None
-        ):
+    if is_half and not torch.is_autocast_enabled("cpu") and hooks.is_on(original):
+        has_out = any(each is not None for each in (*arguments[before_out:], keywords.get("out")))
+        result = None if has_out else whole.call(original, torch.float32, None, *arguments, **keywords)
+        if result is not None:
             return result
     return original(*arguments, **keywords)

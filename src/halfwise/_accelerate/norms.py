@@ -48,9 +48,9 @@ def _in_float32(op: OpOverload, arguments: Sequence[Any], widens_input: bool = F
         each.dtype is not kept_as for each in parameters.values()
     ):
         return None
-    if (kept_as is torch.float32 and not widens_input) or not (
-        x.numel() and whole.are_dense(x, *parameters.values())
-    ):
+    if (kept_as is torch.float32 and not widens_input) or not whole.are_dense(x, *parameters.values()):
+        return None
+    if not (whole.is_traced(x) or x.numel()):  # a traced size may depend on the data
         return None
     if any(0 in parameters[name].stride() for name in parameters.keys() & _RUNNING):
         return None

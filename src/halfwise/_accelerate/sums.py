@@ -42,7 +42,7 @@ def nll_loss(
     soon as the sum does: at 8,192 rows, with a loss of 8. Its backward divides by the rounded total weight,
     which overflows too, and then every gradient is zero.
     """
-    if reduction not in (MEAN, SUM) or x.dim() < 2 or target.numel() < 2:
+    if reduction not in (MEAN, SUM) or x.dim() < 2 or not (whole.is_traced(x) or target.numel() > 1):
         return None
     if weight is not None and (weight.dtype, weight.shape) != (x.dtype, x.shape[1:2]):
         return None

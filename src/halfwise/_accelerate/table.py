@@ -227,7 +227,7 @@ OVERRIDES = {
     ],
     "PyTorch's float32 or float64 operators, [as a whole](numerics.md#calls-that-are-widened)": [
         *declare.as_a_whole(
-            "logsumexp prod prod.dim_int cumprod nanmean cov corrcoef dist linalg_cross linalg_vecdot addr"
+            "logsumexp prod prod.dim_int cumprod nanmean dist linalg_cross linalg_vecdot addr"
         ),
         *declare.as_a_whole(
             "trapezoid.x trapezoid.dx cumulative_trapezoid.x cumulative_trapezoid.dx mvlgamma"
@@ -236,7 +236,8 @@ OVERRIDES = {
         *declare.as_a_whole("gradient.scalarrayarray gradient.tensorarrayint gradient.tensorarray"),
         *declare.as_a_whole("trapz.x trapz.dx renorm special_ndtr"),
         *declare.as_a_whole("linalg_norm linalg_matrix_norm", whole.is_other_norm),
-        *declare.as_a_whole("cosine_similarity pairwise_distance nansum affine_grid_generator"),
+        *declare.as_a_whole("cosine_similarity pairwise_distance nansum"),
+        *declare.as_a_whole("cov corrcoef affine_grid_generator", whole.keeps_its_dtype),
         *declare.as_a_whole("histogram.bins_tensor _histogramdd_from_bin_tensors"),
         *declare.as_a_whole(
             "kl_div mse_loss l1_loss huber_loss smooth_l1_loss soft_margin_loss poisson_nll_loss"

@@ -12,7 +12,7 @@ from .._backends.cpu.attention import Attention, launch
 from .._internals import dispatch
 
 _CALL = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? kept, bool causal, float scale, float p"
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? kept, bool causal, float? scale, float p"
 )
 
 
@@ -104,7 +104,6 @@ def attend(
     mask = additive(mask, query)
     if not attention.is_valid_half(query, key, value, mask):
         return None
-    scale = int(query.shape[3]) ** -0.5 if scale is None else scale
     kept = (
         torch.bernoulli(query.new_empty(*query.shape[:3], key.shape[2], dtype=torch.uint8), 1 - p)
         if p

@@ -12,6 +12,7 @@ from .._containers import tensors_in
 from .._formats import HALF_DTYPES
 from .._internals import autograd
 from .._internals.dispatch import hide_from_dynamo, without_autocast
+from .._internals.interception import is_watched
 from .._internals.tensors import TRACING_TENSOR_TYPES, is_plain_cpu
 
 # Gaps are closed where they would make a copy this many times as large, unless it is still small.
@@ -36,7 +37,7 @@ hide_from_dynamo(_WithSameStrides.backward)
 
 
 def _widened(x: Tensor, wide: torch.dtype) -> Tensor:
-    if torch.compiler.is_compiling() or not is_plain_cpu(x) or is_dense(x.shape, x.stride()):
+    if torch.compiler.is_compiling() or is_watched() or not is_plain_cpu(x) or is_dense(x.shape, x.stride()):
         return x.to(wide)
     is_near = extent(x.shape, x.stride()) <= max(_MOST_SPREAD * x.numel(), _SMALL_EXTENT)
     return _WithSameStrides.apply(x, wide) if is_near and not autograd.is_transformed() else x.to(wide)
@@ -130,3 +131,8 @@ def needs_wide_reduction(
 ) -> bool:
     """`index_reduce` is served below autograd, but its derivative and a compiler would work in half."""
     return reduce in ("prod", "mean") and (is_traced(x) or is_differentiated(x, source))
+
+
+def keeps_its_dtype(x: Tensor, *others: Any, **keywords: Any) -> bool:
+    """Whether autocast leaves the dtype of a product inside the operator as it is."""
+    return not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") is x.dtype

@@ -36,3 +36,10 @@ def amend_in_every_thread(amend: Callable[[str], str]) -> None:
     """
     settings: Any = type(torch.compiler.config)
     settings.cache_key_tag = property(lambda module: amend(module.__getattr__("cache_key_tag")))
+
+
+def has_unknown_sizes(*traced: torch.Tensor | None) -> bool:
+    """Whether a size depends on the data, so that no branch may test it."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # it imports SymPy
+
+    return any(free_unbacked_symbols(x) for x in traced if x is not None)

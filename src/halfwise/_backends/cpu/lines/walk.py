@@ -252,6 +252,13 @@ def kept_rows(length: int, *names: str) -> tuple[tuple[str, int], ...]:
     return tuple((name, length) for name in names) if length <= _LONGEST_KEPT else ()
 
 
+def cut(shape: Shape, piece: int, isa: Isa, threads: int) -> Walk:
+    pieces = ceil_div(shape.length, piece)
+    units = shape.outer * pieces * ceil_div(shape.inner, _UNROLL * isa.lanes)
+    task_units = ceil_div(units, max(1, min(math.prod(shape) // _TASK_ELEMENTS, threads * _TASKS_PER_THREAD)))
+    return Walk(shape.length, shape.inner, piece, pieces, units, task_units)
+
+
 def bind(
     kernel: Kernel,
     shape: Shape,
@@ -275,11 +282,8 @@ def _bound(
     threads: int,
     variant: tuple[Hashable, ...],
 ) -> Launch:
-    pieces = ceil_div(shape.length, piece)
-    units = shape.outer * pieces * ceil_div(shape.inner, _UNROLL * isa.lanes)
-    task_units = ceil_div(units, max(1, min(math.prod(shape) // _TASK_ELEMENTS, threads * _TASKS_PER_THREAD)))
-    tasks = ceil_div(units, task_units)
-    walk = Walk(shape.length, shape.inner, piece, pieces, units, task_units)
+    walk = cut(shape, piece, isa, threads)
+    tasks = ceil_div(walk.units, walk.task_units)
     return kernel.bind(
         Schedule(tasks, min(tasks, threads), dict(scratch)), walk, isa, shape.inner == 1, *variant
     )

@@ -23,13 +23,13 @@ from .parameters import statistics_dtype
 _ROW_PIECE, _COLUMN_PIECE = 4096, 128
 # About 5 µs of joining, which repays waking a thread.
 _TASK_PIECES = 4096
+# 128 KiB of halves, which stay in the L2 cache from the first pass to the third.
+_TASK_ELEMENTS = 1 << 16
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
 
 class _Plan(NamedTuple):
-    sum_pieces: Launch
-    join: Launch
-    apply_factors: Launch
+    launches: list[Launch]
     sums: int  # entries in each table
     factors: int
     layout: torch.memory_format
@@ -67,20 +67,32 @@ def _cached_plan(
     count, members = (channels, (items, 1)) if groups is None else (items * groups, (1, channels // groups))
     sums, steps = items * channels * pieces, (1, channels) if channels_last else (pieces, 1)
     task_sets = ceil_div(count, max(1, min(threads, sums // _TASK_PIECES)))
-    sets = moments.Sets(count, task_sets, *members, channels, positions, piece, pieces, *steps)
-    tasks = ceil_div(count, task_sets)
-    joining = Schedule(tasks, tasks), sets, isa, dtypes[1], is_training
-    join = (
-        moments.join_backward.bind(*joining, groups is not None)
-        if is_backward
-        else moments.join_forward.bind(*joining)
+    sets, cut = (
+        moments.Sets(count, task_sets, *members, channels, *steps),
+        walk.cut(lines, piece, isa, threads),
     )
-    first, last = (
-        walk.bind(kernel, lines, dtypes[0], is_backward, piece=piece)
-        for kernel in (moments.sum_pieces, moments.apply_factors)
-    )
+    variant = moments.Variant(*dtypes, lines.inner == 1, groups is not None, is_training, is_backward)
+    passes: tuple[str, ...] = ("sum", "join", "apply") if is_training or is_backward else ("join", "apply")
+    # Stretches of memory that hold whole sets: a group, or with the channels last an item.
+    parts = 1 if groups is None else items if channels_last else count
+    if parts >= 2 * threads:
+        per_task = max(1, min(_TASK_ELEMENTS * parts // math.prod(shape), parts // (2 * threads)))
+        sets, cut = (
+            sets._replace(task_sets=count // parts * per_task),
+            cut._replace(task_units=cut.units // parts * per_task),
+        )
+        tasks = {passes: ceil_div(parts, per_task)}
+    else:
+        walked = ceil_div(cut.units, cut.task_units)
+        tasks = {(name,): ceil_div(count, task_sets) if name == "join" else walked for name in passes}
+    launches = [
+        moments.normalise_channels.bind(
+            Schedule(number, min(number, threads)), (*sets, *cut), isa, variant, names
+        )
+        for names, number in tasks.items()
+    ]
     out = (contiguous_strides if layout is torch.contiguous_format else channels_last_strides)(shape)
-    return _Plan(first, join, last, sums, count * members[1], layout, (tuple(shape), out))
+    return _Plan(launches, sums, count * members[1], layout, (tuple(shape), out))
 
 
 def _plan(
@@ -95,26 +107,17 @@ def _plan(
     return _cached_plan(*call, isas.current(), torch.get_num_threads())
 
 
-def _run(
-    plan: _Plan, x: Tensor, grad: Tensor | None, joined: Sequence[float], measures: bool, applies: bool = True
-) -> Any:
-    """The output or the input's gradient. `joined` are the fields of a `Join`, from the weight on."""
+def _run(plan: _Plan, x: Tensor, grad: Tensor | None, others: Sequence[float], is_wanted: bool = True) -> Any:
+    """The output or the input's gradient. `others` are the fields of a `Call`, from the weight on."""
     check_storages(x, grad)
     x = x.contiguous(memory_format=plan.layout)
     grad = None if grad is None else grad.contiguous(memory_format=plan.layout)
+    out = empty_on_cpu(*plan.out, x.dtype) if is_wanted else None
     tables = empty_on_cpu((3 * plan.sums + 4 * plan.factors,), (1,), torch.float32)
+    tensors = address(x), 0 if grad is None else address(grad), 0 if out is None else out.data_ptr()
     sums_at = tables.data_ptr()
-    factors_at, read = (
-        sums_at + 3 * plan.sums * tables.itemsize,
-        (address(x), 0 if grad is None else address(grad)),
-    )
-    if measures:
-        plan.sum_pieces.run(*read, 0, sums_at, plan.sums)
-    plan.join.run(sums_at, factors_at, *joined)
-    if not applies:
-        return None
-    out = empty_on_cpu(*plan.out, x.dtype)
-    plan.apply_factors.run(*read, out.data_ptr(), factors_at, plan.factors)
+    for launch in plan.launches:
+        launch.run(*tensors, sums_at, sums_at + 3 * plan.sums * tables.itemsize, *others)
     return out
 
 
@@ -140,15 +143,11 @@ def batch_norm(
     kept_as = statistics_dtype(x, x.shape[1:2], weight, bias, *running)
     if not (plan := _plan(x, None, kept_as, None, training)) or not all(map(Tensor.is_contiguous, running)):
         return None
-    running_at = [(address_to_write if training else address)(each, each.nbytes) for each in running] or (
-        0,
-        0,
-    )
+    locate = address_to_write if training else address
+    running_at = [locate(each, each.nbytes) for each in running] or [0, 0]
     _copies, parameters = in_order(weight, bias)
     statistics, statistics_at = _new_pair((x.shape[1] * training,), kept_as)
-    return _run(
-        plan, x, None, (*parameters, *running_at, *statistics_at, 0, 0, momentum, eps), training
-    ), *statistics
+    return _run(plan, x, None, (*parameters, *running_at, *statistics_at, 0, 0, momentum, eps)), *statistics
 
 
 def batch_norm_backward(
@@ -171,7 +170,7 @@ def batch_norm_backward(
         return None
     _copies, (weight_at, *used_at) = in_order(weight, *used)
     sums, sums_at = _new_pair(x.shape[1:2], kept_as)
-    grad_x = _run(plan, x, grad, (weight_at, 0, *used_at, *used_at, *sums_at, 0.0, eps), True, wanted[0])
+    grad_x = _run(plan, x, grad, (weight_at, 0, *used_at, *used_at, *sums_at, 0.0, eps), wanted[0])
     return grad_x, *[each if is_wanted else None for each, is_wanted in zip(sums, wanted[1:], strict=True)]
 
 
@@ -197,7 +196,7 @@ def group_norm(
         return None
     _copies, parameters = in_order(weight, bias)
     statistics, statistics_at = _new_pair((items, groups), kept_as)
-    return _run(plan, x, None, (*parameters, 0, 0, *statistics_at, 0, 0, 0.0, eps), True), *statistics
+    return _run(plan, x, None, (*parameters, 0, 0, *statistics_at, 0, 0, 0.0, eps)), *statistics
 
 
 def group_norm_backward(
@@ -222,5 +221,5 @@ def group_norm_backward(
     _copies, (weight_at, *statistics_at) = in_order(weight, mean, rstd)
     sums = bands.new_sums(2, items, channels)
     sums_at = sums.data_ptr(), sums.data_ptr() + sums.nbytes // 2
-    grad_x = _run(plan, x, grad, (weight_at, 0, 0, 0, *statistics_at, *sums_at, 0.0, 0.0), True, wanted[0])
+    grad_x = _run(plan, x, grad, (weight_at, 0, 0, 0, *statistics_at, *sums_at, 0.0, 0.0), wanted[0])
     return grad_x, *[bands.total(sums, i, (channels,), kept_as) if wanted[1 + i] else None for i in range(2)]

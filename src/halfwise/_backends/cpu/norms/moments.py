@@ -1,4 +1,4 @@
-"""The kernels of batch and group norm, on items × channels × positions, contiguous or channels-last.
+"""The kernel of batch and group norm, on items × channels × positions, contiguous or channels-last.
 
 Each direction makes three passes. The first sums pieces of each channel. The second, in float64, joins the
 pieces of the channels that share their statistics, and works out each one's factors. The third applies them.
@@ -28,74 +28,14 @@ from ..jit import (
     when,
 )
 from ..lines import walk
-from ..lines.walk import Step, Walk
+from ..lines.walk import Line, Step, Walk
 
 
-class Pass(NamedTuple):
+class Call(NamedTuple):
     x: int
     grad: int  # only in backward
-    out: int
-    table: int  # of float32: rows of `entries` each, which the first pass writes or the third reads
-    entries: int
-
-
-def _rows(table: Value, entries: Value, count: int) -> list[Pointer]:
-    return [Pointer(table, F32) + entries * row for row in range(count)]
-
-
-@kernel(Pass, Walk)
-def sum_pieces(
-    job: Record,
-    task: Value,
-    scratch: Scratch,
-    isa: Isa,
-    are_rows: bool,
-    dtype: torch.dtype,
-    is_backward: bool,
-) -> None:
-    """With d = x − origin: the origin, Σ d and Σ d², or in backward the origin, Σ grad and Σ grad · d.
-
-    The origin is a piece's first element, and pieces are short, so these sums cancel little.
-    """
-    x, grad = Pointer(job.x, dtype), Pointer(job.grad, dtype)
-
-    def one(line: walk.Line) -> None:
-        origin = line.first_element(x)
-
-        def terms(step: Step) -> list[Value]:
-            deviation = step.load(x) - origin
-            factor = step.load(grad) if is_backward else deviation
-            return [factor, factor * deviation]
-
-        for row, value in zip(_rows(job.table, job.entries, 3), (origin, *line.sums(terms, 2)), strict=True):
-            line.put(row, value)
-
-    for line in walk.lines(job, task, isa, are_rows, dtype):
-        one(line)
-
-
-@kernel(Pass, Walk)
-def apply_factors(
-    job: Record,
-    task: Value,
-    scratch: Scratch,
-    isa: Isa,
-    are_rows: bool,
-    dtype: torch.dtype,
-    is_backward: bool,
-) -> None:
-    """out = (x − centre) · slope + offset, and in backward + grad · gain"""
-    x, grad, out = (Pointer(at, dtype) for at in (job.x, job.grad, job.out))
-    for line in walk.lines(job, task, isa, are_rows, dtype):
-        rows = _rows(job.table, job.entries, 3 + is_backward)
-        centre, slope, offset, *gain = (line.get(row, line.number % job.entries) for row in rows)
-        for step in line.steps():
-            result = fma(step.load(x) - centre, slope, offset)
-            step.store(out, fma(step.load(grad), gain[0], result) if is_backward else result)
-
-
-class Join(NamedTuple):
-    sums: int  # the first pass's table
+    out: int  # 0 if it is not wanted
+    sums: int  # the first pass's table, as rows of float32
     factors: int  # the third's
     # These have the parameters' dtype, and are 0 where absent.
     weight: int
@@ -118,17 +58,70 @@ class Sets(NamedTuple):
     set_items: int
     set_channels: int
     channels: int
-    positions: int
-    piece: int
-    pieces: int
     channel_stride: int  # in the table of sums
     piece_stride: int
+
+
+class Variant(NamedTuple):
+    dtype: torch.dtype
+    parameters: torch.dtype
+    are_rows: bool
+    has_groups: bool
+    is_training: bool
+    is_backward: bool
+
+
+def _sums(job: Record) -> list[Pointer]:
+    entries = job.sets * job.set_channels * job.set_items * job.pieces
+    return [Pointer(job.sums, F32) + entries * row for row in range(3)]
+
+
+def _factors(job: Record) -> list[Pointer]:
+    return [Pointer(job.factors, F32) + job.sets * job.set_channels * row for row in range(4)]
+
+
+def _sum_pieces(job: Record, lines: Iterator[Line], dtype: torch.dtype, is_backward: bool) -> None:
+    """With d = x − origin: the origin, Σ d and Σ d², or in backward the origin, Σ grad and Σ grad · d.
+
+    The origin is a piece's first element, and pieces are short, so these sums cancel little.
+    """
+    x, grad = Pointer(job.x, dtype), Pointer(job.grad, dtype)
+
+    def one(line: Line) -> None:
+        origin = line.first_element(x)
+
+        def terms(step: Step) -> list[Value]:
+            deviation = step.load(x) - origin
+            factor = step.load(grad) if is_backward else deviation
+            return [factor, factor * deviation]
+
+        for row, value in zip(_sums(job), (origin, *line.sums(terms, 2)), strict=True):
+            line.put(row, value)
+
+    for line in lines:
+        one(line)
+
+
+def _apply_factors(job: Record, lines: Iterator[Line], variant: Variant) -> None:
+    """out = (x − centre) · slope + offset, and in backward + grad · gain"""
+    x, grad, out = (Pointer(at, variant.dtype) for at in (job.x, job.grad, job.out))
+    is_backward = variant.is_backward
+    for line in lines:
+        rows = _factors(job)[: 3 + is_backward]
+        centre, slope, offset, *gain = (
+            line.get(row, line.number % (job.sets * job.set_channels)) for row in rows
+        )
+        for step in line.steps():
+            # With given statistics, the gradient does not depend on x, which may be infinite.
+            uses_x = variant.is_training or not is_backward
+            result = fma(step.load(x) - centre, slope, offset) if uses_x else constant(0.0, F32)
+            step.store(out, fma(step.load(grad), gain[0], result) if is_backward else result)
 
 
 def _sets(job: Record, task: Value) -> Iterator[tuple[Value, Value]]:
     """A loop over a task's sets, each with the number of its elements."""
     for number in loop(task * job.task_sets, minimum((task + 1) * job.task_sets, job.sets)):
-        yield number, (job.set_items * job.set_channels * job.positions).to(F64)
+        yield number, (job.set_items * job.set_channels * job.length).to(F64)
 
 
 def _entries(job: Record, number: Value) -> Iterator[tuple[Value, Value]]:
@@ -140,12 +133,12 @@ def _entries(job: Record, number: Value) -> Iterator[tuple[Value, Value]]:
 def _pieces(job: Record, entry: Value) -> Iterator[list[Value]]:
     """A loop over a channel's pieces: the length of each, and its sums."""
     per_item = job.channels * job.pieces
-    rows = _rows(job.sums, job.sets * job.set_channels * job.set_items * job.pieces, 3)
+    rows = _sums(job)
     first = entry // job.channels * per_item + entry % job.channels * job.channel_stride
     for item in loop(0, job.set_items):
         for piece in loop(0, job.pieces):
             place = first + item * per_item + piece * job.piece_stride
-            length = minimum(job.positions - piece * job.piece, job.piece)
+            length = minimum(job.length - piece * job.piece, job.piece)
             yield [each.to(F64) for each in (length, *(row[place] for row in rows))]
 
 
@@ -164,7 +157,7 @@ def _set(address: Value, dtype: torch.dtype, index: Value, value: Value) -> None
 def _set_factors(job: Record, entry: Value, mean: Value, slope: Value, offset: Value, *gain: Value) -> None:
     """The offset makes up for what float32 loses of the mean."""
     factors = mean, slope, offset + (mean.to(F32).to(F64) - mean) * slope, *gain
-    for row, factor in zip(_rows(job.factors, job.sets * job.set_channels, 4), factors, strict=False):
+    for row, factor in zip(_factors(job), factors, strict=False):
         row[entry] = factor.to(F32)
 
 
@@ -196,10 +189,7 @@ def _measured(job: Record, dtype: torch.dtype, number: Value, count: Value) -> t
     return mean, rstd
 
 
-@kernel(Join, Sets)
-def join_forward(
-    job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype, is_training: bool
-) -> None:
+def _join_forward(job: Record, task: Value, dtype: torch.dtype, is_training: bool) -> None:
     for number, count in _sets(job, task):
         mean, rstd = _measured(job, dtype, number, count) if is_training else _running(job, dtype, number)
         for entry, channel in _entries(job, number):
@@ -207,10 +197,7 @@ def join_forward(
             _set_factors(job, entry, mean, slope, _at(job.bias, dtype, channel))
 
 
-@kernel(Join, Sets)
-def join_backward(
-    job: Record, task: Value, scratch: Scratch, isa: Isa, dtype: torch.dtype, is_training: bool, by_item: bool
-) -> None:
+def _join_backward(job: Record, task: Value, dtype: torch.dtype, is_training: bool, by_item: bool) -> None:
     """With n = (x − mean) · rstd and s = grad · weight: grad_x = rstd · (s − mean(s) − n · mean(s · n)).
 
     Outside training, the two means are left out. The weight's gradient is Σ grad · n, and the bias's Σ grad.
@@ -231,7 +218,22 @@ def join_backward(
                 _set(address, torch.float32 if by_item else dtype, entry, own.value)
                 total.value += own.value * weight
         slope, offset = -moments.value * rstd * rstd / count, -slopes.value * rstd / count
-        if not is_training:
-            slope = offset = constant(0.0, F64)
         for entry, channel in _entries(job, number):
             _set_factors(job, entry, mean, slope, offset, _at(job.weight, dtype, channel, 1.0) * rstd)
+
+
+@kernel(Call, Sets, Walk)
+def normalise_channels(
+    job: Record, task: Value, scratch: Scratch, isa: Isa, variant: Variant, passes: tuple[str, ...]
+) -> None:
+    """Some of "sum", "join" and "apply". For more than one, a task's lines must be those of its sets."""
+    dtype, is_backward = variant.dtype, variant.is_backward
+    if "sum" in passes:
+        _sum_pieces(job, walk.lines(job, task, isa, variant.are_rows, dtype), dtype, is_backward)
+    if "join" in passes and is_backward:
+        _join_backward(job, task, variant.parameters, variant.is_training, by_item=variant.has_groups)
+    elif "join" in passes:
+        _join_forward(job, task, variant.parameters, variant.is_training)
+    if "apply" in passes:
+        with when(job.out != 0):
+            _apply_factors(job, walk.lines(job, task, isa, variant.are_rows, dtype), variant)
