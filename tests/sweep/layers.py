@@ -208,6 +208,10 @@ def others():
         torch.linalg.matrix_exp,
         (torch.tensor([[0.5, 0.1], [0.1, 0.5]], dtype=F64, requires_grad=True),),
     )
+    for name, root in (("rsqrt", torch.rsqrt), ("a negative power", lambda x: x**-0.5)):
+        yield Case(
+            f"{name} near 0", lambda x, root=root: root(x) / 1024, (normal(9, mean=2e-4, deviation=1e-5),)
+        )
     yield Case("prod", torch.prod, (normal(8192, mean=1, deviation=0.01),))
     yield Case("cdist", lambda x: torch.cdist(x, x[:30] + 0), (normal(32, 64, mean=3, deviation=0.1),), False)
     edges = torch.tensor([0.0, 0.5, 1.0], dtype=F64)

@@ -114,12 +114,7 @@ OVERRIDES = {
         declare.saturating("sigmoid", elementwise.SIGMOID),
         declare.saturating("tanh", elementwise.TANH),
         Override("erf", HALF, partial(elementwise.values, elementwise.ERF)),
-        Override(
-            "pow.Tensor_Scalar",
-            {torch.float16},
-            elementwise.power,
-            declare.whole_call("pow.Tensor_Scalar", whole.is_root),
-        ),
+        Override("pow.Tensor_Scalar", {torch.float16}, elementwise.power),
     ],
     "[correctly rounded tables](special.md)": [
         declare.special("i0"),
@@ -259,7 +254,7 @@ OVERRIDES = {
     "the same, where a derivative is taken": [
         *declare.above_autograd("xlogy.Tensor special_xlog1py"),
         *declare.above_autograd("var.correction std.correction var_mean.correction std_mean.correction"),
-        *declare.above_autograd("rsqrt reciprocal pow.Tensor_Tensor tan atan2 acosh erfinv logit sinc expm1"),
+        *declare.above_autograd("reciprocal pow.Tensor_Tensor tan atan2 acosh erfinv logit sinc expm1"),
         *declare.above_autograd(
             "polygamma digamma logaddexp logaddexp2 logcumsumexp asinh atanh erfc exp2 log10"
         ),

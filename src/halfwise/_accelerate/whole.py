@@ -115,11 +115,6 @@ def is_other_norm(x: Tensor, order: Any = 2, *others: Any, **keywords: Any) -> b
     return order != 2 and is_differentiated(x)
 
 
-def is_root(x: Tensor, exponent: Any) -> bool:
-    """Whether a power's derivative may be taken, and is far larger than the power near zero."""
-    return type(exponent) in (int, float) and exponent < 1 and is_differentiated(x)
-
-
 def is_long_reduction(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **keywords: Any
 ) -> bool:

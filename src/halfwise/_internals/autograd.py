@@ -41,6 +41,16 @@ def primal_of(tensor: torch.Tensor) -> torch.Tensor:
     return forward_ad.unpack_dual(tensor, level=0).primal
 
 
+def is_slope_of_a_root(exponent: Any) -> bool:
+    """Whether the running backward is of `rsqrt`, or of a power below 1, and takes this power."""
+    node: Any = running_node()
+    if node is None or torch.is_grad_enabled() or type(exponent) not in (int, float):
+        return False
+    if node.name() == "RsqrtBackward0":
+        return exponent == 3
+    return node.name() == "PowBackward0" and exponent < 0 and exponent == node._saved_exponent - 1
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

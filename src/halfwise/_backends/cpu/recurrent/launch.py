@@ -55,10 +55,11 @@ def forward(
         lambda rows: _multiplier(hidden, weight.t(), gates[:, : len(weight)], rows, adding=True)
     )
     state, bias_at = (address(hidden), address(carry)), address(bias)
+    fused_pass = functools.cache(functools.partial(_pass, step_forward, steps.cell, hidden))
     for first, rows in steps.in_order():
         multiplier(rows)(0, first)
         at = output_at(first), gates_at(first), carry_before_at(first), hidden_before_at(first)
-        _pass(step_forward, steps.cell, rows, hidden).run(*state, *at, bias_at)
+        fused_pass(rows).run(*state, *at, bias_at)
     return output, hidden, carry.to(gates.dtype), kept
 
 
@@ -86,8 +87,9 @@ def backward(
     grad_rows = grad_gates.flatten(0, -2)[:, : len(weight)]
     multiplier = functools.cache(lambda rows: _multiplier(grad_rows, weight, hidden, rows, adding=False))
     state, bias_at = (address(hidden), address(carry)), address(bias)
+    fused_pass = functools.cache(functools.partial(_pass, step_backward, steps.cell, hidden))
     for first, rows in steps.in_order(backward=True):
-        _pass(step_backward, steps.cell, rows, hidden).run(*state, *[at(first) for at in rows_at], bias_at)
+        fused_pass(rows).run(*state, *[at(first) for at in rows_at], bias_at)
         multiplier(rows)(first, 0)
     return grad_gates, hidden, carry.to(dtype)
 
@@ -114,7 +116,7 @@ def _multiplier(
     return lambda i, j: plan.run(a_at(i), b_at, out_at(j), out_at(j) if adding else 0)
 
 
-def _pass(step: Kernel, cell: Cell, rows: int, hidden: torch.Tensor) -> Launch:
+def _pass(step: Kernel, cell: Cell, hidden: torch.Tensor, rows: int) -> Launch:
     return _bound(step, cell, rows, hidden.shape[1], hidden.dtype, isas.current(), torch.get_num_threads())
 
 
