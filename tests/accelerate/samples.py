@@ -33,6 +33,7 @@ _NAMES_IN_OP_DB = {
     "cross_entropy_loss": "cross_entropy",
     "_native_batch_norm_legit": "_native_batch_norm_legit",
     "_batch_norm_with_update": "_batch_norm_with_update",
+    "batch_norm_backward": "_batch_norm_with_update",
     "native_group_norm": "group_norm",
     "upsample_bilinear2d": "upsample_bilinear",
     "_histogramdd_from_bin_tensors": "histogramdd",

@@ -112,6 +112,8 @@ def norms():
                 x = normal(*shape, mean=mean, deviation=deviation, layout=layout)
                 for name, module in modules.items():
                     yield of_module(f"{name} of {shape}, {layout}, mean {mean}", module, x)
+    columns = normal(300, 2, mean=300, deviation=100).detach().t().requires_grad_()
+    yield of_module("BatchNorm1d of two items, by columns", nn.BatchNorm1d(300), columns)
     yield of_module("BatchNorm1d", nn.BatchNorm1d(3), normal(70_000, 3, mean=3, deviation=0.1))
     yield of_module(
         "BatchNorm3d", nn.BatchNorm3d(4), normal(2, 4, 9, 30, 30, mean=3, layout=torch.channels_last_3d)

@@ -79,6 +79,7 @@ OVERRIDES = {
         declare.norm("_native_batch_norm_legit.no_stats"),
         declare.norm("_batch_norm_with_update"),
         Override("native_batch_norm_backward", HALF, channels.batch_norm_backward),
+        Override("batch_norm_backward", HALF, channels.batch_norm_backward),
     ],
     "reduction and resampling kernels, from 16,384 elements up": [
         Override("sum.dim_IntList", HALF, reductions.total, out=Out.LEFT),

@@ -99,7 +99,8 @@ def _plan(
     x: Tensor, grad: Tensor | None, kept_as: torch.dtype | None, groups: int | None, is_training: bool
 ) -> _Plan | None:
     """Without `groups`, it is batch norm's. None leaves the call to PyTorch."""
-    if kept_as is None or x.numel() < walk.MIN_ELEMENTS:
+    # PyTorch's backward rounds along the way, even with float32 statistics, so ours takes every size.
+    if kept_as is None or x.numel() < (walk.MIN_ELEMENTS if grad is None else 1):
         return None
     if grad is not None and (grad.dtype, grad.shape) != (x.dtype, x.shape):
         return None
@@ -161,6 +162,7 @@ def batch_norm_backward(
     training: bool,
     eps: float,
     wanted: Sequence[bool],
+    reserve: Tensor | None = None,
 ) -> tuple[Tensor | None, ...] | None:
     used = (mean, rstd) if training else (running_mean, running_var)
     if x.dim() < 2 or used[0] is None or used[1] is None:
