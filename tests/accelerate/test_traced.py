@@ -1,5 +1,6 @@
 """Calls that `enable()` rewrites above autograd can still be traced wherever PyTorch's can."""
 
+import copy
 import io
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import halfwise as hw
+from tests.oracle import relative_error
 
 pytestmark = [pytest.mark.usefixtures("fresh_compiler"), pytest.mark.filterwarnings("ignore")]
 
@@ -60,3 +62,26 @@ def test_autocast_to_the_other_half_dtype_still_decides_a_products():
     with torch.autocast("cpu", torch.bfloat16):
         x = torch.randn(3, 9).half()
         assert hw.enable()(torch.cov)(x).dtype is torch.cov(x).dtype
+
+
+@hw.enable()
+def test_a_training_step_under_inductor(own_kernels):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.TransformerEncoderLayer(32, 4, 64, 0.0, torch.tanh, batch_first=True)
+            self.norm = torch.nn.BatchNorm1d(32)
+
+        def forward(self, x):
+            return F.cross_entropy(self.norm(self.layer(x).mT), torch.arange(27).view(3, 9))
+
+    def results(model, run, x):
+        grads = torch.autograd.grad(run(x.requires_grad_()), x)
+        return *grads, model.norm.running_mean
+
+    model, x = Model().half(), torch.randn(3, 9, 32).half()
+    wide = copy.deepcopy(model).double()
+    found = results(model, torch.compile(model, fullgraph=True), x)
+    # The gradient has passed some twenty roundings, whose errors are independent.
+    for result, exact in zip(found, results(wide, wide, x.double()), strict=True):
+        assert relative_error(result, exact) < 20**0.5 * torch.finfo(torch.float16).eps / 2
