@@ -45,7 +45,8 @@ def test_tools_that_know_the_function_still_do():
     x, loss = torch.rand(3, 4).log_softmax(1), torch.nn.KLDivLoss(reduction="batchmean", log_target=True)
     F.kl_div(x.half().as_subclass(Watched), x.half(), reduction="sum")
     assert seen[0] is F.kl_div is pickle.loads(pickle.dumps(F.kl_div))
-    assert torch.jit.script(loss)(x, x.flip(1)) == loss(x, x.flip(1))
+    if hasattr(torch.jit, "script"):  # PyTorch 2.16 has no TorchScript
+        assert torch.jit.script(loss)(x, x.flip(1)) == loss(x, x.flip(1))
     assert F.normalize in [
         node.target for node in torch.fx.symbolic_trace(lambda x: F.normalize(x)).graph.nodes
     ]
