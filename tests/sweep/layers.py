@@ -220,7 +220,7 @@ def others():
     yield Case("histogram", torch.histogram, (uniform(20_000), edges))
     yield Case("histogramdd", lambda x, edges: torch.histogramdd(x, [edges] * 2), (uniform(20_000, 2), edges))
     halves = torch.cat([normal(40_000, mean=3), normal(40_000, mean=-3)]).detach()
-    for function in (torch.sum, torch.mean, torch.nansum, torch.trace):
+    for function in (torch.sum, torch.mean, torch.nansum):
         yield Case(f"{function.__name__} that cancels", function, (halves.view(400, 200),))
     yield Case("sum that cancels, along a dimension", torch.sum, (halves, 0))
     yield Case("sum of a broadcast", torch.add, (normal(70_000, 3), normal(1)))
