@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._accelerate.elementwise import MIN_ELEMENTS
+from halfwise._backends.cpu.lines.walk import MIN_ELEMENTS
 from tests.oracle import assert_rounded_once, assert_same_bits
 from tests.tensors import every_value
 

@@ -83,7 +83,6 @@ def assert_invalid_samples_fail_alike(info, dtype):
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_samples(name, dtype, own_kernels, monkeypatch):
-    monkeypatch.setattr(elementwise, "MIN_ELEMENTS", 1)
     monkeypatch.setattr(walk, "MIN_ELEMENTS", 1)
     required = SAMPLES[name]
     families = set(map(family, required))

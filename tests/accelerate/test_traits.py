@@ -23,7 +23,6 @@ MODULE_SHARES = 6
 
 @pytest.fixture(autouse=True)
 def _small_tensors_count_as_large(monkeypatch):
-    monkeypatch.setattr(elementwise, "MIN_ELEMENTS", 1)
     monkeypatch.setattr(walk, "MIN_ELEMENTS", 1)
     monkeypatch.setattr(widened, "_PIECE_ELEMENTS", 1)
 

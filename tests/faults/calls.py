@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 import halfwise as hw
-from halfwise._accelerate.elementwise import MIN_ELEMENTS
+from halfwise._backends.cpu.lines.walk import MIN_ELEMENTS
 from halfwise._regroup_plan import frozen, plan_text
 from tests.faults.spoilt import dense
 

@@ -107,6 +107,8 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
+    if not (dropout_p or torch.is_grad_enabled()):
+        return None
     if whole.is_traced(query) and has_unknown_sizes(query, key, value, attn_mask):
         return None
     if not dropout_p:

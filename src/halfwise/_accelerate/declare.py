@@ -76,9 +76,13 @@ def product(name: str, function: Function) -> Override:
     return Override(name, HALF, function, out=Out.PASSED, sparse=partial(sparse.product, aten_operator(name)))
 
 
+def table(name: str, function: Function) -> Override:
+    return Override(name, HALF, function, large_only=True)
+
+
 def saturating(name: str, definition: tabulated.Definition) -> Override:
     recorded = partial(elementwise.saturating, aten_operator(name), definition)
-    return Override(name, HALF, partial(elementwise.values, definition), recorded)
+    return Override(name, HALF, partial(elementwise.values, definition), recorded, large_only=True)
 
 
 def factories(names: str) -> list[Override]:

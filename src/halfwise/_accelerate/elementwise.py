@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from .._backends import tabulated
+from .._backends.cpu.lines import walk
 from .._backends.operands import check_storages
 from .._backends.strides import elementwise_strides
 from .._backends.tabulated import Definition
@@ -21,9 +22,6 @@ from .._ops.tabulate import tabulate_op
 from . import fused, whole
 
 Tensor = torch.Tensor
-
-# Below this, PyTorch has finished in about the time that a lookup takes to start.
-MIN_ELEMENTS = 1 << 14
 
 
 def _normal(x: Tensor) -> Tensor:
@@ -68,13 +66,13 @@ _POWERS: Mapping[float, Definition] = {
 
 
 def values(definition: Definition | None, x: Tensor) -> Tensor | None:
-    if x.numel() < MIN_ELEMENTS or definition is None:
+    if x.numel() < walk.MIN_ELEMENTS or definition is None:
         return None
     return tabulated.values(x, definition.name)
 
 
 def gradient(definition: Definition | None, grad: Tensor, x: Tensor) -> Tensor | None:
-    if x.numel() < MIN_ELEMENTS or definition is None:
+    if x.numel() < walk.MIN_ELEMENTS or definition is None:
         return None
     # With other strides, a lookup would first have to copy one of them.
     if (grad.dtype, grad.shape, grad.stride()) != (x.dtype, x.shape, x.stride()):
@@ -88,7 +86,7 @@ def saturating(op: OpOverload, definition: Definition, x: Tensor) -> Tensor | No
         return None
     if whole.is_traced(x) and not autograd.is_transformed() and whole.are_dense(x):
         return _Saturating.apply(x.clone(), x.detach(), definition)
-    if not (fused.can_fuse(x) and x.numel() >= MIN_ELEMENTS):
+    if not (fused.can_fuse(x) and x.numel() >= walk.MIN_ELEMENTS):
         return whole.call(op, torch.float32, None, x)
     with hidden_from_modes():
         check_storages(x)
@@ -129,11 +127,6 @@ def gelu_backward(grad: Tensor, x: Tensor, *, approximate: str = "none") -> Tens
 
 
 def power(x: Tensor, exponent: Any) -> Tensor | None:
-    # Near zero this factor overflows float16, though the gradient that it scales may fit. In float32 it makes
-    # that product float32, which autograd rounds. A hook on the root itself would slow generation by 5%.
-    if autograd.is_slope_of_a_root(exponent) and not is_watched():
-        check_storages(x)
-        return x.float().pow(exponent)
     return values(_POWERS.get(exponent), x) if type(exponent) in (int, float) else None
 
 

@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
+from .._backends.cpu.lines import walk
 from .._containers import tensors_in
-from .._internals import dispatch, operators
+from .._internals import autograd, dispatch, operators
 from .._internals.checkpoint import saved_tensor_hooks
 from .._internals.operators import OpOverload
 from .._internals.subclasses import are_plain, are_plain_or_lists, call_plainly, plain
@@ -58,8 +59,10 @@ class Handler:
     keys: int | None = dispatch.DENSE_CPU_KEYS  # of the calls that it takes, or None for any
     switched: bool = True  # whether it takes them only under `enable()`
     sparse: Function | None = None  # for calls with a COO tensor
+    large_only: bool = False  # see `Override`
 
 
+_NONE = Handler(None)
 _handlers: dict[tuple[OpOverload, str], dict[torch.dtype, Handler]] = {}
 _libraries: list[torch.library.Library] = []
 _lock = threading.RLock()
@@ -97,9 +100,10 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
 
     Every call of `op` pays for it, on any device, so a call that no handler takes runs no other Python.
     """
-    is_last = key not in (BELOW_AUTOGRAD, ABOVE_AUTOGRAD)
+    is_last, is_upper = key not in (BELOW_AUTOGRAD, ABOVE_AUTOGRAD), key == ABOVE_AUTOGRAD
     hand_back = dispatch.current_kernel(op, key) if is_last else dispatch.redispatcher(op)
-    onward: dict[int, Any] = {}  # by a call's keys: making a key set costs as much as the rest of this
+    # By a call's keys: making a key set costs as much as the rest of this.
+    onward: dict[int, Any] = {}
     positions = [each.position for each in operators.tensor_arguments(op)]
     if promotes and positions[:2] == [0, 1]:
         hand_back = functools.partial(_with_numbers_as_tensors, hand_back)
@@ -109,13 +113,19 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
 
     def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
         first, bits = arguments[0], keys.raw_repr()
-        handler = handlers.get(first.dtype if type(first) in usual else dtype_of(arguments, keywords))
+        is_usual = type(first) in usual
+        handler = handlers.get(first.dtype if is_usual else dtype_of(arguments, keywords))
         if handler is not None:
+            if handler.large_only and is_usual and first.numel() < walk.MIN_ELEMENTS:
+                if not is_upper:
+                    handler = _NONE
+                elif bits == dispatch.RECORDED_CPU_KEYS and not autograd.is_recording():
+                    return hand_back(dispatch.PAST_BOTH_HOOKS, *arguments, **keywords)
             if handler.keys == bits or handler.keys is None:
                 function = handler.function
             else:
                 function = handler.sparse if bits in dispatch.SPARSE_CPU_KEYS else None
-            if function is not None and (not handler.switched or is_on(hook)):
+            if function and ((active and not saved_tensor_hooks()) or not handler.switched or is_on(hook)):
                 if need_no_alias(map(type, (*arguments, *keywords.values()) if keywords else arguments)):
                     result = function(*arguments, **keywords)
                 else:

@@ -41,6 +41,8 @@ class Override(NamedTuple):
     backend: str | None = None
     # Whether `dtypes` are those of a floating-point result, from two operands of which one may be a number.
     promotes: bool = False
+    # Whether it declines a small first tensor unless a derivative is taken. Generation makes many such calls.
+    large_only: bool = False
 
 
 class Form(NamedTuple):

@@ -63,13 +63,13 @@ OVERRIDES = {
         for name in (f"{cell.value}.{form}" for cell in Cell for form in ("input", "data"))
     ],
     "the [softmax kernels](numerics.md#softmax-and-cross-entropy)": [
-        Override("_softmax", HALF, softmax_kernels.softmax),
+        Override("_softmax", HALF, softmax_kernels.softmax, large_only=True),
         Override("_softmax_backward_data", HALF, softmax_kernels.softmax_backward, softmax.traced_backward),
-        Override("_log_softmax", HALF, softmax_kernels.log_softmax, softmax.log_softmax),
+        Override("_log_softmax", HALF, softmax_kernels.log_softmax, softmax.log_softmax, large_only=True),
         declare.on_both_levels("cross_entropy_loss", softmax.cross_entropy),
     ],
     "the [norm kernels](numerics.md#norms)": [
-        declare.norm("native_layer_norm", layer.layer_norm),
+        declare.norm("native_layer_norm", layer.layer_norm)._replace(large_only=True),
         Override("native_layer_norm_backward", HALF, layer.backward),
         declare.on_both_levels("rms_norm", norms.rms_norm),
         declare.norm("native_group_norm", channels.group_norm),
@@ -106,16 +106,16 @@ OVERRIDES = {
         ),
     ],
     "tables, from 16,384 elements up": [
-        Override("gelu", HALF, elementwise.gelu),
-        Override("gelu_backward", HALF, elementwise.gelu_backward),
-        Override("silu", HALF, partial(elementwise.values, elementwise.SILU)),
-        Override("silu_backward", HALF, partial(elementwise.gradient, elementwise.SILU)),
-        Override("mish", HALF, partial(elementwise.values, elementwise.MISH)),
-        Override("mish_backward", HALF, partial(elementwise.gradient, elementwise.MISH)),
+        declare.table("gelu", elementwise.gelu),
+        declare.table("gelu_backward", elementwise.gelu_backward),
+        declare.table("silu", partial(elementwise.values, elementwise.SILU)),
+        declare.table("silu_backward", partial(elementwise.gradient, elementwise.SILU)),
+        declare.table("mish", partial(elementwise.values, elementwise.MISH)),
+        declare.table("mish_backward", partial(elementwise.gradient, elementwise.MISH)),
         declare.saturating("sigmoid", elementwise.SIGMOID),
         declare.saturating("tanh", elementwise.TANH),
-        Override("erf", HALF, partial(elementwise.values, elementwise.ERF)),
-        Override("pow.Tensor_Scalar", {torch.float16}, elementwise.power),
+        declare.table("erf", partial(elementwise.values, elementwise.ERF)),
+        Override("pow.Tensor_Scalar", {torch.float16}, elementwise.power, large_only=True),
     ],
     "[correctly rounded tables](special.md)": [
         declare.special("i0"),
@@ -294,11 +294,11 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
     global is_installed
     for op, (override, form) in served().items():
         below, above, on_sparse = (function and wrap(op, function) for function in form[1:])
-        handlers = {hooks.ABOVE_AUTOGRAD: hooks.Handler(above, None)}
+        handlers = {hooks.ABOVE_AUTOGRAD: hooks.Handler(above, None, large_only=override.large_only)}
         if override.backend:
             handlers[override.backend] = hooks.Handler(below, None)
         else:
-            handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(below, sparse=on_sparse)
+            handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(below, sparse=on_sparse, large_only=override.large_only)
         for key, handler in handlers.items():
             if handler.function or handler.sparse:
                 hooks.set_handler(op, key, override.dtypes, handler, override.promotes)

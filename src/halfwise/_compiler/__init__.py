@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from .._accelerate import hooks, ledger, switch
-from .._internals.compiler import aot_autograd, boxed, name_of
+from .._internals.compiler import aot_autograd, boxed, name_of, without_graph
 from . import rewrites
 from .decompositions import decompositions
 from .lowering import Lowering
@@ -34,7 +34,7 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
         keep_inference_input_mutations=True,
     )
     with hooks.serving():
-        return compile_(graph, example_inputs)
+        return without_graph(compile_(graph, example_inputs))
 
 
 def _compile_inference(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Program:

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import fx
@@ -82,4 +84,15 @@ class Driver:
     def finish(self, attributes: fx.GraphModule) -> Callable[..., Any]:
         for run in self.runs:
             run.node.args = (*run.node.args, [buffer.tensor for buffer in run.given()])
-        return fx.GraphModule(attributes, self.graph).forward
+        return code_of(self.graph, attributes)
+
+
+def code_of(graph: fx.Graph, attributes: fx.GraphModule) -> Callable[..., Any]:
+    """A graph as a function, which does not keep it alive. A large model's nodes take many megabytes."""
+    module = fx.GraphModule(attributes, graph)
+    constants = SimpleNamespace(**{name: getattr(module, name) for name in _attribute_names(graph)})
+    return partial(type(module).forward, constants)
+
+
+def _attribute_names(graph: fx.Graph) -> set[str]:
+    return {str(node.target).partition(".")[0] for node in graph.find_nodes(op="get_attr")}

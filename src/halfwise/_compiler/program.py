@@ -20,7 +20,7 @@ from .._backends.strides import extent
 from .._internals.tensors import empty_on_cpu
 from . import memory
 from .checks import Expected, addresses_of, overlap
-from .driver import Run
+from .driver import Run, code_of
 from .formulas import Buffer
 from .lowering import Lowering
 from .sizes import Table, Values
@@ -120,7 +120,8 @@ class Program:
 
     def __init__(self, module: fx.GraphModule, lowering: Lowering, sources: Sources) -> None:
         driver, symbols = lowering.driver, list(sources)
-        self._traced, self._forward, self._sources = module, driver.finish(module), list(sources.values())
+        self._traced, self._forward = code_of(module.graph, module), driver.finish(module)
+        self._sources = list(sources.values())
         self._slots = memory.Slots([step for run in driver.runs for step in run.steps], symbols)
         self._runs = [_RunPlan(run, symbols, self._slots, lowering.written) for run in driver.runs]
         self._sizes: Table[int] = Table(list(driver.sizes), symbols)
@@ -155,7 +156,7 @@ class Program:
             if binding is None or (self._written and overlap(inputs, self._written, self._only_read)):
                 why = "its inputs overlap" if binding else "a size is 0, or is not as the graph assumes"
                 log.info("left to PyTorch: one call of a whole graph, as %s", why)
-                return self._traced.forward(*inputs)
+                return self._traced(*inputs)
             workspace = memory.borrow(binding.places[-1])
             outputs = self._forward(inputs, _Frame(binding, workspace))
         memory.give_back(workspace)

@@ -31,6 +31,11 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or inside_func_transform()
 
 
+def is_recording() -> bool:
+    """Whether any call may now be differentiated."""
+    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Whether a plain tensor has a tangent. It takes a microsecond, and a dispatch mode sees an alias."""
     return forward_ad.unpack_dual(tensor, level=0).tangent is not None
@@ -39,16 +44,6 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 def primal_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor without its tangent. It names PyTorch's one dual level, which Python may think closed."""
     return forward_ad.unpack_dual(tensor, level=0).primal
-
-
-def is_slope_of_a_root(exponent: Any) -> bool:
-    """Whether the running backward is of `rsqrt`, or of a power below 1, and takes this power."""
-    node: Any = running_node()
-    if node is None or torch.is_grad_enabled() or type(exponent) not in (int, float):
-        return False
-    if node.name() == "RsqrtBackward0":
-        return exponent == 3
-    return node.name() == "PowBackward0" and exponent < 0 and exponent == node._saved_exponent - 1
 
 
 def node_number(node: Any) -> int:

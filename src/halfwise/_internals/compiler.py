@@ -38,6 +38,16 @@ def may_write(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def without_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTAutograd's result, less the methods of Dynamo's module, which would keep that graph alive."""
+    wrapper: Any = compiled
+    while wrapper is not None:
+        for name in ("zero_grad", "named_parameters", "named_buffers"):
+            vars(wrapper).pop(name, None)
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    return compiled
+
+
 def boxed(function: Any) -> Any:
     """Tell AOTAutograd that a function takes one list, which it empties so that dead inputs are freed."""
     function._boxed_call = True

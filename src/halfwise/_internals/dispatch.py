@@ -26,6 +26,9 @@ DENSE_CPU_KEYS: int = key_set("CPU", "BackendSelect").raw_repr()
 SPARSE_CPU_KEYS = frozenset(
     key_set("SparseCPU", "BackendSelect", *dense).raw_repr() for dense in ((), ("CPU",))
 )
+# The same for an AutogradCPU kernel, and the keys that lead from there to PyTorch's own kernels alone.
+RECORDED_CPU_KEYS: int = key_set("AutogradCPU", "BackendSelect", "CPU").raw_repr()
+PAST_BOTH_HOOKS: Any = key_set("AutogradOther", "CPU")
 _CPU_KEY_SET = key_set("CPU")
 
 # Below view tracking too: a result that is a view of a temporary could not be changed in place.
