@@ -35,6 +35,7 @@ attend = functools.partial(F.scaled_dot_product_attention, scale=0.1)
 JOBS = {
     "product": Job(torch.mm, [(150, 90), (90, 170)]),
     "skinny product": Job(F.linear, [(3, 200), (300, 200)]),
+    "slabs": Job(torch.mm, [(2, 530), (530, 270)]),
     "16 rows": Job(F.linear, [(15, 203), (130, 203)]),
     "32 rows": Job(F.linear, [(30, 203), (130, 203)]),
     "mlp": Job(mlp, [(30, 40), (50, 40), (50,)], lambda *inputs: F.silu(F.linear(*inputs))),

@@ -47,6 +47,18 @@ def test_the_paths_reach_each_kernel(dtype):
     assert routes == [Route.BLOCKED, Route.BLOCKED, Route.DOTS, Route.SCALED_ROWS]
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 256, 512), (1, 4096, 4111), (3, 301, 1031), (4, 1001, 527)])
+def test_slabs(isa, dtype, m, n, k, monkeypatch, set_threads):
+    a, b = operands(m, n, k, dtype, "NN")
+    assert route_of(a, b) is Route.SLABS
+    check_between_guard_pages(a, b)
+    first = multiply(a, b)
+    for threads, side in ((1, "start"), (3, "end"), (7, "end")):
+        guard_scratch(monkeypatch, side)
+        set_threads(threads)
+        assert torch.equal(multiply(a, b), first)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_remainder_of_the_tile(isa, dtype, layout):
     for m, n in itertools.product(range(9, 9 + isa.tile_rows), range(9, 9 + isa.tile_columns)):

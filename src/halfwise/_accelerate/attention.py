@@ -96,6 +96,30 @@ def _stands_for_flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tenso
     return is_usual and not (is_tuned(Work.ATTENTION, query.dtype) or torch.compiler.is_exporting())
 
 
+def infer(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor | None:
+    """Where PyTorch would go on to flash attention, call its kernel at once. That spares a second hook."""
+    if dropout_p:
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if attn_mask is not None and (is_causal or attn_mask.requires_grad or attn_mask.dtype is torch.bool):
+        return None
+    if not (query.stride()[3:] == key.stride()[3:] == value.stride()[3:] == (1,)):
+        return None
+    if not (torch.backends.cuda.flash_sdp_enabled() and (enable_gqa or key.size(1) == query.size(1))):
+        return None
+    results = attention.forward(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)
+    return results and results[0]
+
+
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -107,8 +131,6 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    if not (dropout_p or torch.is_grad_enabled()):
-        return None
     if whole.is_traced(query) and has_unknown_sizes(query, key, value, attn_mask):
         return None
     if not dropout_p:

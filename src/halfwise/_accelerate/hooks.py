@@ -59,10 +59,11 @@ class Handler:
     keys: int | None = dispatch.DENSE_CPU_KEYS  # of the calls that it takes, or None for any
     switched: bool = True  # whether it takes them only under `enable()`
     sparse: Function | None = None  # for calls with a COO tensor
-    large_only: bool = False  # see `Override`
+    # As in `Override`.
+    large_only: bool = False
+    unrecorded: Function | None = None
 
 
-_NONE = Handler(None)
 _handlers: dict[tuple[OpOverload, str], dict[torch.dtype, Handler]] = {}
 _libraries: list[torch.library.Library] = []
 _lock = threading.RLock()
@@ -116,15 +117,18 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
         is_usual = type(first) in usual
         handler = handlers.get(first.dtype if is_usual else dtype_of(arguments, keywords))
         if handler is not None:
-            if handler.large_only and is_usual and first.numel() < walk.MIN_ELEMENTS:
-                if not is_upper:
-                    handler = _NONE
-                elif bits == dispatch.RECORDED_CPU_KEYS and not autograd.is_recording():
-                    return hand_back(dispatch.PAST_BOTH_HOOKS, *arguments, **keywords)
-            if handler.keys == bits or handler.keys is None:
+            is_small = handler.large_only and is_usual and first.numel() < walk.MIN_ELEMENTS
+            if not is_upper:
+                if handler.keys == bits or handler.keys is None:
+                    function = None if is_small else handler.function
+                else:
+                    function = handler.sparse if bits in dispatch.SPARSE_CPU_KEYS else None
+            elif bits not in dispatch.PLAIN_AUTOGRAD_KEYS or autograd.is_recording():
                 function = handler.function
+            elif is_small:
+                return hand_back(dispatch.PAST_BOTH_HOOKS, *arguments, **keywords)
             else:
-                function = handler.sparse if bits in dispatch.SPARSE_CPU_KEYS else None
+                function = handler.unrecorded or handler.function
             if function and ((active and not saved_tensor_hooks()) or not handler.switched or is_on(hook)):
                 if need_no_alias(map(type, (*arguments, *keywords.values()) if keywords else arguments)):
                     result = function(*arguments, **keywords)

@@ -43,6 +43,8 @@ class Override(NamedTuple):
     promotes: bool = False
     # Whether it declines a small first tensor unless a derivative is taken. Generation makes many such calls.
     large_only: bool = False
+    # It replaces `above_autograd` on dense CPU tensors while nothing records or watches them.
+    unrecorded: Function | None = None
 
 
 class Form(NamedTuple):

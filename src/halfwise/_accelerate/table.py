@@ -54,7 +54,7 @@ OVERRIDES = {
         Override("convolution_backward", HALF, convolution.backward),
     ],
     "the [attention kernels](#attention)": [
-        Override("scaled_dot_product_attention", HALF, above_autograd=attention.attend),
+        Override("scaled_dot_product_attention", HALF, above_autograd=attention.attend, unrecorded=attention.infer),
         Override("_scaled_dot_product_flash_attention_for_cpu", HALF, flash.forward),
         Override("_scaled_dot_product_flash_attention_for_cpu_backward", HALF, flash.backward),
     ],
@@ -294,7 +294,9 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
     global is_installed
     for op, (override, form) in served().items():
         below, above, on_sparse = (function and wrap(op, function) for function in form[1:])
-        handlers = {hooks.ABOVE_AUTOGRAD: hooks.Handler(above, None, large_only=override.large_only)}
+        unrecorded = override.unrecorded and wrap(op, override.unrecorded)
+        upper = hooks.Handler(above, None, large_only=override.large_only, unrecorded=unrecorded)
+        handlers = {hooks.ABOVE_AUTOGRAD: upper}
         if override.backend:
             handlers[override.backend] = hooks.Handler(below, None)
         else:

@@ -26,8 +26,10 @@ DENSE_CPU_KEYS: int = key_set("CPU", "BackendSelect").raw_repr()
 SPARSE_CPU_KEYS = frozenset(
     key_set("SparseCPU", "BackendSelect", *dense).raw_repr() for dense in ((), ("CPU",))
 )
-# The same for an AutogradCPU kernel, and the keys that lead from there to PyTorch's own kernels alone.
-RECORDED_CPU_KEYS: int = key_set("AutogradCPU", "BackendSelect", "CPU").raw_repr()
+# Those that an AutogradCPU kernel gets for dense CPU tensors, and those that lead on to no other hook.
+PLAIN_AUTOGRAD_KEYS = frozenset(
+    key_set("AutogradCPU", "CPU", *lower).raw_repr() for lower in ((), ("BackendSelect",))
+)
 PAST_BOTH_HOOKS: Any = key_set("AutogradOther", "CPU")
 _CPU_KEY_SET = key_set("CPU")
 

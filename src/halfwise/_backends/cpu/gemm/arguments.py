@@ -68,7 +68,7 @@ class Geometry(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """How the output is cut into tasks. K is never cut between tasks, so threads do not affect any sum."""
+    """How the work is cut into tasks. The number of threads never decides a cut of K, so it affects no sum."""
 
     task_batches: int
     task_rows: int

@@ -20,6 +20,7 @@ from .partition import cut
 from .route import Route
 from .shapes import Form, Layout, describe
 from .skinny import dot_tile, dots, scaled_rows
+from .slabs import slabs
 from .streamed import streamed
 
 
@@ -151,4 +152,4 @@ def bind(
         variant = variant._replace(a_order=Order.STRIDED)
     if chosen is Route.DOTS:
         return dots.bind(schedule, arguments, target, variant, rows, dot_tile(rows, columns, target))
-    return scaled_rows.bind(schedule, arguments, target, variant, rows)
+    return (slabs if chosen is Route.SLABS else scaled_rows).bind(schedule, arguments, target, variant, rows)

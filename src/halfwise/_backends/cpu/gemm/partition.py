@@ -3,7 +3,7 @@
 from ...._sizes import ceil_div, even_block, round_up, share
 from ..isa import Isa
 from ..jit import Schedule
-from . import blocked, skinny, streamed
+from . import blocked, skinny, slabs, streamed
 from .arguments import Geometry, Partition
 from .route import Route
 
@@ -30,6 +30,8 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
     work = g.depth * (g.rows * g.columns + _COST_OF_A_READ * (g.rows + g.columns))
     work += _COST_OF_A_READ * g.rows * g.columns
     workers = worker_count(g.batches * work, threads)
+    if route is Route.SLABS:
+        return slabs.cut(g, workers)
     if route is Route.BLOCKED:
         rows, columns = task_size(g.batches, g.rows, g.columns, workers, isa)
         depth = even_block(g.depth, isa.depth, BLOCK_MULTIPLE)

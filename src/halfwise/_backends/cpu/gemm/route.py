@@ -6,6 +6,7 @@ import torch
 
 from .. import isa
 from ..native import Work, is_tuned
+from . import slabs
 from .arguments import Geometry, Order
 from .skinny import MAX_ROWS
 
@@ -18,6 +19,7 @@ class Route(enum.Enum):
     BLOCKED = "halfwise, blocked"
     DOTS = "halfwise, dots"
     SCALED_ROWS = "halfwise, scaled rows"
+    SLABS = "halfwise, slabs"
     STREAMED = "halfwise, streamed"
 
 
@@ -89,7 +91,7 @@ def own_route(g: Geometry) -> Route:
         if order is Order.ALONG_DEPTH and g.depth >= 32:
             return Route.DOTS
         if order is Order.ACROSS_DEPTH:
-            return Route.SCALED_ROWS
+            return Route.SLABS if slabs.suits(g) else Route.SCALED_ROWS
     elif b_order(g) is Order.ALONG_DEPTH and min(g.depth, g.columns) >= _LARGE_SIDE:
         if g.rows <= isa.current().dot_rows:
             return Route.DOTS

@@ -37,9 +37,11 @@ MAX_ROWS = 8
 ROWS_AT_ONCE = 4
 
 # After each row of sums: room for a last, partial tile or vector. It also spreads rows over cache sets.
-_SUMS_PADDING = 48
+SUMS_PADDING = 48
 # The cache that B is prefetched to. L2 keeps more misses in flight than L1, which counts when B is in memory.
 _PREFETCH_LEVEL = 2
+# How far ahead, in elements, along a run of whole rows.
+_RUN_PREFETCH = 1536
 
 
 class Widened(NamedTuple):
@@ -50,14 +52,14 @@ class Widened(NamedTuple):
 
 
 def scratch_for(rows: int, partition: Partition) -> dict[str, int]:
-    return {"widened": rows * partition.block_depth, "sums": rows * (partition.task_columns + _SUMS_PADDING)}
+    return {"widened": rows * partition.block_depth, "sums": rows * (partition.task_columns + SUMS_PADDING)}
 
 
 def blocks(
     job: Record, number: Value, scratch: Scratch, rows: int, variant: Variant, isa: Isa
 ) -> Iterator[tuple[Block, Block, Matrix]]:
     """The loops of a kernel that reads B in place. Their body adds two blocks' product to the sums."""
-    sums = Matrix(scratch.sums, (job.task_columns & -16) + _SUMS_PADDING)
+    sums = Matrix(scratch.sums, (job.task_columns & -16) + SUMS_PADDING)
     for task in tasks(job, number, variant):
         clear(sums.first, sums.stride * rows, isa.lanes)
         for k in loop(0, job.depth, job.block_depth):
@@ -66,7 +68,7 @@ def blocks(
         finish(task, Rectangle(constant(0), task.rows, constant(0), task.columns), sums, isa)
 
 
-def _widened(a: Block, scratch: Scratch, rows: int, run: int) -> Widened:
+def widened(a: Block, scratch: Scratch, rows: int, run: int) -> Widened:
     pack_runs(a, scratch.widened, width=rows, run=run)
     return Widened(scratch.widened, rows)
 
@@ -85,7 +87,7 @@ def dots(
     """out = activation(alpha · A B + beta · addend), with each element as one dot product."""
     width = tile[1]
     for block, b, sums in blocks(job, number, scratch, rows, variant, isa):
-        a = _widened(block, scratch, rows, isa.lanes)
+        a = widened(block, scratch, rows, isa.lanes)
         # Short lines that are read side by side share pages, which defeats the CPU's own prefetcher. So where
         # lines are read whole, each column of the tile walks through a long run of them by itself.
         tiles, one_block = (b.lines + (width - 1)) // width, b.depth == job.depth
@@ -163,22 +165,32 @@ def _add_tile(
 def scaled_rows(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int) -> None:
     """out = activation(alpha · A B + beta · addend), with each row as a weighted sum of B's rows."""
     for a, b, sums in blocks(job, number, scratch, rows, variant, isa):
-        add_scaled_rows(_widened(a, scratch, rows, ROWS_AT_ONCE), b, sums, isa)
+        add_scaled_rows(widened(a, scratch, rows, ROWS_AT_ONCE), b, sums, isa)
 
 
-def add_scaled_rows(a: Widened, b: Block, sums: Matrix, isa: Isa, level: int = _PREFETCH_LEVEL) -> None:
-    """Add A B to `sums`, whose rows are padded to a whole vector. A is packed in runs of `ROWS_AT_ONCE`."""
-    whole = b.depth & -ROWS_AT_ONCE
-    for steps, first, end in ((ROWS_AT_ONCE, constant(0), whole), (1, whole, b.depth)):
-        for k in loop(first, end, steps):
+def add_scaled_rows(
+    a: Widened, b: Block, sums: Matrix, isa: Isa, level: int = _PREFETCH_LEVEL, in_runs: bool = False
+) -> None:
+    """Add A B to `sums`, whose rows are padded to a whole vector. A is packed in runs of `ROWS_AT_ONCE`.
+
+    The rows of B that are added at once are neighbours, or with `in_runs` each walks through a run by itself.
+    """
+    apart: Number = (b.depth // ROWS_AT_ONCE) & -ROWS_AT_ONCE if in_runs else 1
+    whole = apart * ROWS_AT_ONCE if in_runs else b.depth & -ROWS_AT_ONCE
+    together = loop(0, apart) if in_runs else loop(0, whole, ROWS_AT_ONCE)
+    for steps, firsts in ((ROWS_AT_ONCE, together), (1, loop(whole, b.depth))):
+        ahead = constant(_RUN_PREFETCH) if in_runs else b.depth_stride * (2 * steps)
+        for k in firsts:
             scales = a._replace(first=a.first + ((k & -ROWS_AT_ONCE) * a.rows + k % ROWS_AT_ONCE))
-            _add_rows(
-                scales, Matrix(b.at(0, k), b.depth_stride), sums, isa, size=(steps, b.lines), level=level
-            )
+            rows, prefetch = Matrix(b.at(0, k), b.depth_stride * apart), Prefetch(ahead, level)
+            scales_apart = apart * a.rows if in_runs else 1
+            _add_rows(scales, rows, sums, isa, size=(steps, b.lines), apart=scales_apart, prefetch=prefetch)
 
 
 @subroutine
-def _add_rows(a: Widened, b: Matrix, sums: Matrix, isa: Isa, *, size: tuple[int, Value], level: int) -> None:
+def _add_rows(
+    a: Widened, b: Matrix, sums: Matrix, isa: Isa, *, size: tuple[int, Value], apart: Number, prefetch: Prefetch
+) -> None:
     (steps, columns), lanes = size, isa.lanes
     lines = [b.at(k) for k in range(steps)]
 
@@ -188,7 +200,7 @@ def _add_rows(a: Widened, b: Matrix, sums: Matrix, isa: Isa, *, size: tuple[int,
             slots = [sums.at(row, start) for start in starts]
             totals = [slot.load(lanes) for slot in slots]
             for k, vectors in enumerate(weights):
-                scale = a.first[row * ROWS_AT_ONCE + k].splat(lanes)
+                scale = a.first[apart * k + row * ROWS_AT_ONCE].splat(lanes)
                 totals = [fma(scale, weight, total) for weight, total in zip(vectors, totals, strict=True)]
             for slot, total in zip(slots, totals, strict=True):
                 slot.store(total)
@@ -197,7 +209,7 @@ def _add_rows(a: Widened, b: Matrix, sums: Matrix, isa: Isa, *, size: tuple[int,
     whole_turns, whole = columns & -turn, columns & -lanes
     for column in loop(0, whole_turns, turn):
         for line in lines:
-            (line + (b.stride * (2 * steps) + column)).prefetch(level)
+            (line + (prefetch.distance + column)).prefetch(prefetch.level)
         for offset in range(0, turn, 2 * lanes):
             add([column + offset, column + offset + lanes])
     for column in loop(whole_turns, whole, lanes):

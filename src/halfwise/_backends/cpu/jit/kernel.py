@@ -15,9 +15,9 @@ from llvmlite import ir
 from ...._process import fork_safe_lock, require_memory, uninterrupted
 from ..isa import Isa
 from . import cache, compiler, threads
-from .control import Record, Variable, call_address, either, loop, repeat_while
+from .control import Record, Variable, call_address, either, loop, repeat_while, when
 from .memory import CACHE_LINE, Pointer, stack_array
-from .values import F32, F64, I8, I32, I64, POINTER, Value, builder, constant, defining
+from .values import F32, F64, I8, I32, I64, POINTER, Number, Value, builder, constant, defining
 
 _ENTRY = "launch"
 # A launch's block of 8-byte words holds these, then each buffer's offset, then the kernel's arguments.
@@ -28,8 +28,9 @@ POOL_FAILED = "halfwise: PyTorch's thread pool could not run a kernel"
 # One kernel compiles at a time, and a fork waits for it: the child would inherit LLVM's locks held.
 _compiling = fork_safe_lock()
 
-# In generated code, a float32 `Pointer` to each of a schedule's buffers, by its name.
+# In generated code, a float32 `Pointer` to each of a schedule's buffers, by its name. `shared` has the first thread's.
 Scratch = SimpleNamespace
+Emit = Callable[..., None]
 
 
 class Schedule(NamedTuple):
@@ -98,8 +99,8 @@ def _offsets(floats: Any) -> list[int]:
 class Kernel:
     """A kernel's source, and its compiled variants. `fields` gives a variant's arguments."""
 
-    def __init__(self, emit: Callable[..., None], fields: Callable[..., dict[str, ir.Type]]) -> None:
-        self._emit, self._fields = emit, fields
+    def __init__(self, emit: Emit, fields: Callable[..., dict[str, ir.Type]], then: Emit | None = None) -> None:
+        self._emit, self._fields, self._then = emit, fields, then
         self._compiled: dict[tuple[Hashable, ...], Code] = {}
 
     def bind(self, schedule: Schedule, arguments: Sequence[Any], isa: Isa, *variant: Hashable) -> Launch:
@@ -134,18 +135,31 @@ class Kernel:
             self._emit_worker(worker, isa, buffers, variant)
         entry = ir.Function(module, ir.FunctionType(I32, [POINTER]), _ENTRY)
         with defining(entry):
-            _emit_entry(entry.args[0], worker)
+            status = _emit_entry(entry.args[0], worker)
+            if self._then:
+                with when(status == 0):
+                    self._then(*self._inputs(Pointer(entry.args[0], I64), 0, buffers, variant), isa, *variant)
+            builder().ret(status.llvm)
         return module
+
+    def _inputs(
+        self, block: Pointer, worker: Number, buffers: Sequence[str], variant: Sequence[Hashable]
+    ) -> tuple[Record, Scratch]:
+        header, offsets = _header(block), block + len(_HEADER)
+
+        def buffers_of(worker: Number) -> dict[str, Pointer]:
+            own = Pointer(header.scratch, I8) + header.scratch_bytes * worker
+            return {name: (own + offsets[i]).to(F32) for i, name in enumerate(buffers)}
+
+        scratch = Scratch(**buffers_of(worker), shared=Scratch(**buffers_of(0)))
+        return Record(offsets + len(buffers), self._fields(*variant)), scratch
 
     def _emit_worker(
         self, worker: ir.Function, isa: Isa, buffers: Sequence[str], variant: Sequence[Hashable]
     ) -> None:
         begin, end, shared = Value(worker.args[0]), Value(worker.args[1]), Pointer(worker.args[2], I64)
         block = Pointer(shared[0], I64)
-        header, offsets = _header(block), block + len(_HEADER)
-        arguments = Record(offsets + len(buffers), self._fields(*variant))
-        own = Pointer(header.scratch, I8) + begin * header.scratch_bytes
-        scratch = Scratch(**{name: (own + offsets[i]).to(F32) for i, name in enumerate(buffers)})
+        header, (arguments, scratch) = _header(block), self._inputs(block, begin, buffers, variant)
         # Each worker starts on a task of its own and then takes what is left, so a slow core holds none up.
         for first in loop(begin, end):
             task = Variable(first)
@@ -163,7 +177,7 @@ def _remains(task: Variable, header: Record) -> Value:
     return task.value < header.tasks
 
 
-def _emit_entry(block: ir.Value, worker: ir.Function) -> None:
+def _emit_entry(block: ir.Value, worker: ir.Function) -> Value:
     header = _header(Pointer(block, I64))
     shared = stack_array(I64, 2)  # the address of the arguments, and the next task that nobody has
     shared[0] = Value(builder().ptrtoint(block, I64))
@@ -175,15 +189,16 @@ def _emit_entry(block: ir.Value, worker: ir.Function) -> None:
             status.value = call_address(header.parallel_for, *passed)
         else:
             builder().call(worker, [I64(0), header.workers.llvm, shared.llvm])
-    builder().ret(status.value.llvm)
+    return status.value
 
 
-def kernel(*arguments: Any) -> Callable[[Callable[..., None]], Kernel]:
+def kernel(*arguments: Any, then: Emit | None = None) -> Callable[[Emit], Kernel]:
     """Define a kernel by the code of one task: `emit(arguments, task, scratch, isa, *variant)`.
 
     The decorator takes the `NamedTuple` classes whose fields, each `int` or `float`, are the kernel's
     arguments, in the order that a launch gets them. A variant is part of the cache key, by its `repr`.
+    `then(arguments, scratch, isa, *variant)` runs once, after all the tasks.
     """
     kinds = {name: kind for group in arguments for name, kind in group.__annotations__.items()}
     fields = {name: F64 if "float" in str(kind) else I64 for name, kind in kinds.items()}
-    return lambda emit: Kernel(emit, lambda *variant: fields)
+    return lambda emit: Kernel(emit, lambda *variant: fields, then)
