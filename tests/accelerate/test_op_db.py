@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import halfwise as hw
-from halfwise._accelerate import elementwise, table
+from halfwise._accelerate import table
 from halfwise._backends.cpu.lines import walk
 from tests.accelerate.differential import (
     assert_no_worse,

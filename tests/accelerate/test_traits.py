@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._accelerate import elementwise, widened
+from halfwise._accelerate import widened
 from halfwise._backends.cpu.lines import walk
 from tests.accelerate import traits
 from tests.accelerate.differential import converted

@@ -126,6 +126,18 @@ def norms():
     yield of_module("weight_norm", nn.utils.parametrizations.weight_norm(nn.Linear(3000, 4)), normal(2, 3000))
 
 
+class _Loop(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, steps):
+        states = [None]
+        for x in steps:
+            states.append(self.cell(x, states[-1]))
+        return torch.stack([state[0] if isinstance(state, tuple) else state for state in states[1:]])
+
+
 def recurrences():
     layers = {
         "GRU": nn.GRU(4, 8),
@@ -135,6 +147,8 @@ def recurrences():
     }
     for name, layer in layers.items():
         yield of_module(name, layer, normal(1000, 2, 4, mean=1))
+    for cell in (nn.RNNCell(4, 8), nn.GRUCell(4, 8), nn.LSTMCell(4, 8)):
+        yield of_module(f"{type(cell).__name__} in a loop", _Loop(cell), uniform(600, 2, 4))
 
 
 def attention():
@@ -214,6 +228,14 @@ def others():
         yield Case(
             f"{name} near 0", lambda x, root=root: root(x) / 1024, (normal(9, mean=2e-4, deviation=1e-5),)
         )
+    small, weight = normal(9, mean=1e-3, deviation=1e-4), normal(4, 3, mean=30)
+    yield Case("a quotient", lambda a, b: a / b / 1024, (normal(9, mean=1, deviation=0.1), small))
+    yield Case("a number over a tensor", lambda x: 1e-5 / x, (normal(9, mean=1e-5, deviation=1e-6),))
+    yield Case(
+        "a scaled product",
+        lambda *operands: torch.addmm(*operands, alpha=1e-3),
+        (normal(3), normal(3000, 4, mean=30), weight),
+    )
     yield Case("prod", torch.prod, (normal(8192, mean=1, deviation=0.01),))
     yield Case("cdist", lambda x: torch.cdist(x, x[:30] + 0), (normal(32, 64, mean=3, deviation=0.1),), False)
     edges = torch.tensor([0.0, 0.5, 1.0], dtype=F64)

@@ -26,10 +26,6 @@ NOT_JUDGED = {
     "it takes minutes": "combinations|unbind|tensor_split|to_sparse|index_fill|conv_transpose3d",
     "its samples pass gradients to the statistics, which `F.group_norm` hides": "native_group_norm",
     "it is several layers, which round between them": "linear_cross_entropy|multi_head|with_distance_loss",
-    # No hook can take `x / 2`, and one on `addmm` above autograd would slow every model.
-    "it is arithmetic, whose derivative is several half operators": (
-        r"^(div|true_divide|__rdiv__|__rmod__|remainder|fmod|addcdiv|ldexp|addmm|addmv|baddbmm)$"
-    ),
 }
 
 

@@ -117,7 +117,7 @@ def infer(
     if not (torch.backends.cuda.flash_sdp_enabled() and (enable_gqa or key.size(1) == query.size(1))):
         return None
     results = attention.forward(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)
-    return results and results[0]
+    return results[0] if results else None
 
 
 def attend(

@@ -15,7 +15,7 @@ from .._backends.strides import elementwise_strides
 from .._backends.tabulated import Definition
 from .._internals import autograd
 from .._internals.dispatch import hide_from_dynamo
-from .._internals.interception import hidden_from_modes, is_watched
+from .._internals.interception import hidden_from_modes
 from .._internals.operators import OpOverload
 from .._internals.tensors import takes_custom_operators
 from .._ops.tabulate import tabulate_op

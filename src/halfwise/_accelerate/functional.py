@@ -20,18 +20,21 @@ from . import hooks, whole
 
 def install(functions: Iterable[Any]) -> None:
     for function in functions:
-        original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
-        original.__kwdefaults__ = function.__kwdefaults__
-        # `inspect` and TorchScript follow `__wrapped__` to the signature and the source.
-        functools.update_wrapper(original, function)
-        del original.__wrapped__  # type: ignore[attr-defined]
-        function.__signature__ = signature = inspect.signature(original)
-        function.__wrapped__ = original
-        function.__kwdefaults__ = {
-            **(function.__kwdefaults__ or {}),
-            "_serve": functools.partial(_serve, original, [*signature.parameters, "out"].index("out")),
-        }
-        function.__code__ = _replacement.__code__.replace(co_name=function.__name__)
+        before_out = [*inspect.signature(function).parameters, "out"].index("out")
+        replace_code(function, _serve, before_out)
+
+
+def replace_code(function: Any, serve: Callable[..., Any], *settings: Any) -> None:
+    """Make a function call `serve(original, *settings, ...)`."""
+    original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    # `inspect` and TorchScript follow `__wrapped__` to the signature and the source.
+    functools.update_wrapper(original, function)
+    del original.__wrapped__  # type: ignore[attr-defined]
+    function.__signature__, function.__wrapped__ = inspect.signature(original), original
+    serving = functools.partial(serve, original, *settings)
+    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_serve": serving}
+    function.__code__ = _replacement.__code__.replace(co_name=function.__name__)
 
 
 def _replacement(*arguments: Any, _serve: Any, **keywords: Any) -> Any:

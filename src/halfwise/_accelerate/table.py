@@ -1,6 +1,7 @@
 """Every ATen operator that `enable()` serves, as one declaration each, and putting them in place."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +22,7 @@ from .._backends.cpu.sums import sparse as sparse_sums
 from .._internals.operators import OpOverload, aten_operator
 from . import (
     attention,
+    backward,
     declare,
     elementwise,
     functional,
@@ -54,7 +56,9 @@ OVERRIDES = {
         Override("convolution_backward", HALF, convolution.backward),
     ],
     "the [attention kernels](#attention)": [
-        Override("scaled_dot_product_attention", HALF, above_autograd=attention.attend, unrecorded=attention.infer),
+        Override(
+            "scaled_dot_product_attention", HALF, above_autograd=attention.attend, unrecorded=attention.infer
+        ),
         Override("_scaled_dot_product_flash_attention_for_cpu", HALF, flash.forward),
         Override("_scaled_dot_product_flash_attention_for_cpu_backward", HALF, flash.backward),
     ],
@@ -267,6 +271,7 @@ FUNCTIONS = {
     torch.nn.functional: "kl_div gaussian_nll_loss multilabel_soft_margin_loss normalize tanhshrink softsign "
     "lp_pool1d lp_pool2d lp_pool3d local_response_norm",
     torch.masked: "sum prod mean var std normalize",
+    torch.Tensor: "__rdiv__",  # `2 / x`
 }
 
 is_installed = False
@@ -300,13 +305,18 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
         if override.backend:
             handlers[override.backend] = hooks.Handler(below, None)
         else:
-            handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(below, sparse=on_sparse, large_only=override.large_only)
+            handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(
+                below, sparse=on_sparse, large_only=override.large_only
+            )
         for key, handler in handlers.items():
             if handler.function or handler.sparse:
                 hooks.set_handler(op, key, override.dtypes, handler, override.promotes)
     if not is_installed:
         functional.install(
-            getattr(module, name) for module, names in FUNCTIONS.items() for name in names.split()
+            inspect.unwrap(getattr(owner, name))
+            for owner, names in FUNCTIONS.items()
+            for name in names.split()
         )
+        backward.install()
     _compile_cache.depend_on("enabled", lambda: hooks.active)
     is_installed = True

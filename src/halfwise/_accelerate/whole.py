@@ -84,7 +84,7 @@ def call(
     tensors = tensors_in(given)
     dtypes = {x.dtype for x in tensors if x.is_floating_point() or x.is_complex()}
     dtypes |= {each for each in given if isinstance(each, torch.dtype)}
-    if len(dtypes) != 1 or not are_dense(*tensors):
+    if len(dtypes) != 1 or complex in map(type, given) or not are_dense(*tensors):
         return None
     positional, named = (
         widened(list(arguments), wide),

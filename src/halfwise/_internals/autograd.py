@@ -1,5 +1,6 @@
 """Autograd's nodes, and the state of the transforms around a call."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_a
 # Autograd numbers a thread's nodes as it makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
+# What `backward` and `grad` both call. It takes the roots, and then three other arguments and the inputs.
+run_engine: Any = torch.autograd.graph._engine_run_backward
 # Inside a backward pass, its `retain_graph`.
 keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
@@ -48,6 +51,30 @@ def primal_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def node_of(start: Any) -> Any:
+    """The node of a tensor or of a `GradientEdge`. A leaf has none."""
+    with torch._C.DisableTorchFunction():
+        return start.grad_fn if isinstance(start, torch.Tensor) else getattr(start, "node", None)
+
+
+def gradient_dtype(node: Any, place: int) -> torch.dtype:
+    """Of a gradient that a node takes."""
+    return node._input_metadata[place].dtype
+
+
+def saved_number(node: Any, name: str) -> complex:
+    return getattr(node, f"_saved_{name}")
+
+
+def is_only_hook(handle: Any) -> bool:
+    return len(handle.hooks_dict_ref()) == 1
+
+
+def is_compiled() -> bool:
+    """Whether compiled autograd takes backward passes."""
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def tensors_marked_dirty(ctx: torch.autograd.function.FunctionCtx) -> tuple[torch.Tensor, ...]:

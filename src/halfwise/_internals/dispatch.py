@@ -43,7 +43,7 @@ def redispatcher(op: OpOverload) -> Callable[..., Any]:
     return op._handle.redispatch_boxed
 
 
-def hide_from_dynamo(function: Any) -> None:
+def hide_from_dynamo(function: Any, with_callees: bool = True) -> None:
     """Keep Dynamo from compiling a function that PyTorch calls back, or anything that it calls.
 
     Where part of a compiled function runs eagerly, Dynamo compiles every Python frame that starts, and
@@ -51,8 +51,9 @@ def hide_from_dynamo(function: Any) -> None:
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
+    callees = skip if with_callees else frames._FrameAction.DEFAULT
     code = (function.func if isinstance(function, functools.partial) else function).__code__
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, callees))
 
 
 def lasting_library(namespace: str, kind: str = "IMPL") -> torch.library.Library:

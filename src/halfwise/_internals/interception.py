@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._library import simple_registry
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 
 from .operators import OpOverload
 
@@ -17,6 +17,8 @@ _CPU_AUTOCAST = torch._C.DispatchKey.AutocastCPU
 # A block whose operators no dispatch mode sees.
 hidden_from_modes: Any = torch._C._DisableTorchDispatch
 function_modes: Callable[[], list[Any]] = _get_current_function_mode_stack
+# Unlike `with mode:`, they change only this thread's state.
+push_mode, pop_mode, innermost_mode = _push_mode, _pop_mode, _get_current_dispatch_mode
 
 
 class DispatchMode(TorchDispatchMode):

@@ -68,7 +68,7 @@ class Geometry(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """How the work is cut into tasks. The number of threads never decides a cut of K, so it affects no sum."""
+    """How the work is cut into tasks. Only the shape decides a cut of K, so threads affect no sum."""
 
     task_batches: int
     task_rows: int

@@ -103,7 +103,7 @@ def dots(
 class Prefetch(NamedTuple):
     """How many elements ahead of each that is read, and to which cache."""
 
-    distance: Value
+    distance: Number
     level: int = _PREFETCH_LEVEL
 
 
@@ -179,7 +179,7 @@ def add_scaled_rows(
     whole = apart * ROWS_AT_ONCE if in_runs else b.depth & -ROWS_AT_ONCE
     together = loop(0, apart) if in_runs else loop(0, whole, ROWS_AT_ONCE)
     for steps, firsts in ((ROWS_AT_ONCE, together), (1, loop(whole, b.depth))):
-        ahead = constant(_RUN_PREFETCH) if in_runs else b.depth_stride * (2 * steps)
+        ahead = _RUN_PREFETCH if in_runs else b.depth_stride * (2 * steps)
         for k in firsts:
             scales = a._replace(first=a.first + ((k & -ROWS_AT_ONCE) * a.rows + k % ROWS_AT_ONCE))
             rows, prefetch = Matrix(b.at(0, k), b.depth_stride * apart), Prefetch(ahead, level)
@@ -189,7 +189,14 @@ def add_scaled_rows(
 
 @subroutine
 def _add_rows(
-    a: Widened, b: Matrix, sums: Matrix, isa: Isa, *, size: tuple[int, Value], apart: Number, prefetch: Prefetch
+    a: Widened,
+    b: Matrix,
+    sums: Matrix,
+    isa: Isa,
+    *,
+    size: tuple[int, Value],
+    apart: Number,
+    prefetch: Prefetch,
 ) -> None:
     (steps, columns), lanes = size, isa.lanes
     lines = [b.at(k) for k in range(steps)]

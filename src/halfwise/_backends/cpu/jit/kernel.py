@@ -28,7 +28,8 @@ POOL_FAILED = "halfwise: PyTorch's thread pool could not run a kernel"
 # One kernel compiles at a time, and a fork waits for it: the child would inherit LLVM's locks held.
 _compiling = fork_safe_lock()
 
-# In generated code, a float32 `Pointer` to each of a schedule's buffers, by its name. `shared` has the first thread's.
+# In generated code, a float32 `Pointer` to each of a schedule's buffers, by its name.
+# Its `shared` has the first thread's, which all may use.
 Scratch = SimpleNamespace
 Emit = Callable[..., None]
 
@@ -99,7 +100,9 @@ def _offsets(floats: Any) -> list[int]:
 class Kernel:
     """A kernel's source, and its compiled variants. `fields` gives a variant's arguments."""
 
-    def __init__(self, emit: Emit, fields: Callable[..., dict[str, ir.Type]], then: Emit | None = None) -> None:
+    def __init__(
+        self, emit: Emit, fields: Callable[..., dict[str, ir.Type]], then: Emit | None = None
+    ) -> None:
         self._emit, self._fields, self._then = emit, fields, then
         self._compiled: dict[tuple[Hashable, ...], Code] = {}
 

@@ -1,0 +1,180 @@
+"""What `enable()` corrects in autograd's graph: sums over many uses, and float16 arithmetic's derivatives."""
+
+import threading
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import halfwise as hw
+
+USES = 2500  # past the integers that float16 holds
+RIGHT = {torch.bfloat16: 2496, torch.float16: 2500}
+
+
+def reused(weight, uses=USES):
+    return torch.stack([weight * 1 for _ in range(uses)]).float().sum()
+
+
+def by_backward(weight):
+    reused(weight).backward()
+    return weight.grad
+
+
+def by_hook(weight):
+    seen = []
+    weight.register_hook(seen.append)
+    reused(weight).backward()
+    (grad,) = seen
+    return grad
+
+
+def in_the_middle(weight):
+    return torch.autograd.grad(reused(middle := weight + 0), middle)[0]
+
+
+def checkpointed(weight, use_reentrant):
+    checkpoint(reused, weight, use_reentrant=use_reentrant).backward()
+    return weight.grad
+
+
+WAYS = {
+    "backward": by_backward,
+    "a tensor's hook": by_hook,
+    "a tensor that is no leaf": in_the_middle,
+    "recorded": lambda weight: torch.autograd.grad(reused(weight), weight, create_graph=True)[0],
+    "batched": lambda weight: torch.autograd.grad(
+        reused(weight), weight, torch.ones(2), is_grads_batched=True
+    )[0],
+    "torch.func": torch.func.grad(reused),
+    "vmap": torch.vmap(torch.func.grad(reused)),
+    "reentrant checkpoint": lambda weight: checkpointed(weight, True),
+    "checkpoint": lambda weight: checkpointed(weight, False),
+    "one node": lambda weight: torch.autograd.grad(torch.stack([weight] * USES).float().sum(), weight)[0],
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_sum_over_many_uses_is_rounded_once(way, dtype):
+    with hw.enable():
+        assert WAYS[way](torch.ones(3, dtype=dtype, requires_grad=True)).unique().tolist() == [RIGHT[dtype]]
+
+
+def test_the_hooks_last_one_pass(dtype):
+    weight = torch.ones(3, dtype=dtype, requires_grad=True)
+    loss = reused(weight)
+    for _ in range(2):
+        with hw.enable():
+            assert torch.autograd.grad(loss, weight, retain_graph=True)[0][0] == RIGHT[dtype]
+        assert torch.autograd.grad(loss, weight, retain_graph=True)[0][0] == 2 / torch.finfo(dtype).eps
+
+
+def test_a_weight_that_autocast_has_cached():
+    layer, x = torch.nn.Linear(1, 1), torch.ones(1, 1)
+    with hw.enable():
+        with torch.autocast("cpu"):
+            loss = sum(layer(x).float() for _ in range(400))
+        loss.backward()
+    assert layer.weight.grad == layer.bias.grad == 400
+
+
+def test_second_derivatives(dtype):
+    weight = torch.full((3,), 2.0, dtype=dtype, requires_grad=True)
+    with hw.enable():
+        loss = torch.stack([weight**2 for _ in range(400)]).float().sum()
+        (slope,) = torch.autograd.grad(loss, weight, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.sum(), weight)
+    assert (slope[0].item(), curvature[0].item()) == (1600, 800)
+
+
+class _Gives(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, gradient, x):
+        ctx.gradient = gradient
+        return x.sum()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return None, ctx.gradient
+
+
+@pytest.mark.parametrize("place", [0, 300, 600])
+@pytest.mark.parametrize("kind", ["absent", "sparse", "infinite"])
+def test_unusual_terms(kind, place):
+    one = torch.ones(3, dtype=torch.bfloat16)
+    term, added = {
+        "absent": (None, 0),
+        "sparse": (one.to_sparse() * 64, 64),
+        "infinite": (one / 0, torch.inf),
+    }[kind]
+    terms, weight = [one] * 600, one.clone().requires_grad_()
+    terms.insert(place, term)
+    with hw.enable():
+        torch.stack([_Gives.apply(each, weight) for each in terms]).sum().backward()
+    assert weight.grad[0].item() == pytest.approx(600 + added, abs=8)
+    assert one.tolist() == [1] * 3
+
+
+def test_threads_that_share_a_graph():
+    weight, found = torch.ones(3, dtype=torch.bfloat16, requires_grad=True), []
+    loss = reused(weight)
+
+    def run(scale):
+        found.append(torch.autograd.grad(loss, weight, torch.tensor(scale), retain_graph=True)[0][0] / scale)
+
+    # The second pass runs while the first one's hooks are in place.
+    other = threading.Thread(target=run, args=(4.0,))
+    loss.register_hook(lambda grad: None if grad == 4 else (other.start(), other.join())[0])
+    with hw.enable():
+        run(1.0)
+    assert found == [2496, 2496]
+
+
+# Each has a derivative by `x` that fits float16, and a step on the way that does not.
+ARITHMETIC = {
+    "div": lambda x: torch.ones_like(x) / x,
+    "addcdiv": lambda x: x.addcdiv(torch.ones_like(x), x),
+    "remainder": lambda x: torch.full_like(x, 100) % x,
+    "rsqrt": lambda x: (x / 8).rsqrt(),
+    "pow": lambda x: x**-1.5,
+}
+
+
+def _slopes(function, x, order=1):
+    x = x.clone().requires_grad_()
+    y = function(x)
+    for _ in range(order):
+        (y,) = torch.autograd.grad(y, x, torch.full_like(y, 2**-12), create_graph=order > 1)
+    return y
+
+
+@pytest.mark.parametrize("wrap", ["plain", "checkpoint"])
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_does_not_overflow_in_backward(name, wrap):
+    x, plain = torch.tensor([1.0, 1.25, 1.5]).half() / 1024, ARITHMETIC[name]
+    function = plain if wrap == "plain" else lambda x: checkpoint(plain, x, use_reentrant=False)
+    assert not _slopes(function, x).isfinite().all()
+    with hw.enable():
+        torch.testing.assert_close(_slopes(function, x), _slopes(plain, x.double()).half(), rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("function", [ARITHMETIC["div"], lambda x: torch.addmm(x, x, x, alpha=512)])
+def test_widened_derivatives_are_differentiable(function):
+    x = torch.tensor([[0.01, 0.02], [0.03, 0.04]]).half()
+    with hw.enable():
+        torch.testing.assert_close(
+            _slopes(function, x, 2), _slopes(function, x.double(), 2).half(), rtol=2e-3, atol=0
+        )
+
+
+def test_a_nodes_own_hook_and_an_error_leave_no_mode():
+    x = torch.ones(3, dtype=torch.float16, requires_grad=True)
+    with hw.enable():
+        y = x / x.clone()
+        y.grad_fn.register_hook(lambda gradients, upstream: (gradients[0] * 3, gradients[1]))
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2] * 3
+        y = x / (divisor := x.clone())
+        divisor += 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+        assert (x * x).dtype is torch.float16
