@@ -47,6 +47,7 @@ JOBS = {
     "generation": Job(attend, [(2, 2, 1, 24), (2, 2, 70, 24), (2, 2, 70, 24)]),
     "lstm": Job(lstm, [(3, 12, 11), (76, 11), (76, 19)]),
     "indexed sum": Job(lambda table: F.embedding(torch.arange(3000) % 7, table), [(7, 90)]),
+    "many uses": Job(lambda x: torch.stack([x] * 9), [(7, 90)]),
     "layer norm": Job(lambda x, weight: F.layer_norm(x, [90], weight), [(200, 90), (90,)]),
     "group norm": Job(lambda x, weight: F.group_norm(x, 2, weight), [(3, 6, 30, 33), (6,)]),
     "softmax": Job(lambda x: x.softmax(1), [(200, 90)]),

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._internals.tensors import is_ordinary
+from .._backends.cpu.sums import running
+from .._internals.interception import is_watched
+from .._internals.tensors import is_ordinary, is_plain_cpu
 
 # So many roundings are within the bound that `enable()` promises.
 FEW_TERMS = 8
@@ -43,9 +45,18 @@ class Sum:
             # Not only at the end: the last terms may be absent, and a hook cannot supply one.
             lost = None if self._uncorrected and self._left else (exact - rounded).nan_to_num(0, 0, 0)
         given = term if lost is None else (term + lost).to(term.dtype)
-        with torch.no_grad():
-            self._sums = exact + term, rounded + given
+        if lost is None and term.numel() and _lie_alike(exact, rounded, term):
+            running.add(exact, rounded, term)
+            self._sums = exact, rounded
+        else:
+            with torch.no_grad():
+                self._sums = exact + term, rounded + given
         return given
+
+
+def _lie_alike(*tensors: Tensor) -> bool:
+    """Whether a kernel may add them."""
+    return all(map(is_plain_cpu, tensors)) and len({x.stride() for x in tensors}) == 1 and not is_watched()
 
 
 def corrected(
