@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._accelerate import widened
+from halfwise._accelerate import pieces
 from halfwise._backends.cpu.lines import walk
 from tests.accelerate import traits
 from tests.accelerate.differential import converted
@@ -24,7 +24,7 @@ MODULE_SHARES = 6
 @pytest.fixture(autouse=True)
 def _small_tensors_count_as_large(monkeypatch):
     monkeypatch.setattr(walk, "MIN_ELEMENTS", 1)
-    monkeypatch.setattr(widened, "_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(pieces, "ELEMENTS", 1)
 
 
 def compare(function, arguments, rng):

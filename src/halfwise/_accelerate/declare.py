@@ -1,10 +1,11 @@
-"""The kinds of `Override` that the table has several of."""
+"""The kinds of `Override` that the table has several of, and tests of which calls need one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._backends import tabulated
 from .._internals.operators import aten_operator
@@ -18,6 +19,7 @@ from . import (
     widened,
 )
 from .override import Function, Out, Override
+from .whole import Widening
 
 HALF = frozenset((torch.bfloat16, torch.float16))
 # Under autocast, a layer that is served above autograd gets float32, and does the casting.
@@ -53,23 +55,28 @@ def on_both_levels(name: str, function: Function, dtypes: frozenset[torch.dtype]
     return Override(name, dtypes, function, function)
 
 
-def whole_call(name: str, only: Callable[..., bool] | None, wide: torch.dtype = torch.float32) -> Function:
-    return partial(whole.call, aten_operator(name), wide, only)
+def whole_call(name: str, only: Callable[..., bool] | None) -> Function:
+    return partial(Widening(only).call, aten_operator(name))
 
 
 def in_place(name: str, functional: str, only: Callable[..., bool], is_served: bool = False) -> Override:
     return Override(name, HALF, above_autograd=partial(traced_sums.in_place, functional, only, is_served))
 
 
+def each_whole(names: str, widening: Widening, dtypes: Set[torch.dtype] = HALF) -> list[Override]:
+    functions = {name: partial(widening.call, aten_operator(name)) for name in names.split()}
+    return [Override(name, dtypes, each, each, Out.WHOLE) for name, each in functions.items()]
+
+
 def as_a_whole(
     names: str, only: Callable[..., bool] | None = None, wide: torch.dtype = torch.float32
 ) -> list[Override]:
-    return [on_both_levels(name, whole_call(name, only, wide)) for name in names.split()]
+    return each_whole(names, Widening(only, wide))
 
 
 def above_autograd(names: str, only: Callable[..., bool] = whole.is_differentiated) -> list[Override]:
     """By default, operators whose results are right, but whose derivatives overflow or cancel in half."""
-    return [each._replace(function=None) for each in as_a_whole(names, only)]
+    return [Override(name, HALF, above_autograd=whole_call(name, only)) for name in names.split()]
 
 
 def product(name: str, function: Function) -> Override:
@@ -97,3 +104,26 @@ def norm(name: str, function: Function | None = None) -> Override:
 
 def nll_loss(name: str) -> Override:
     return on_both_levels(name, partial(sums.nll_loss, aten_operator(name)))
+
+
+def is_other_norm(x: Tensor, order: Any = 2, *others: Any, **keywords: Any) -> bool:
+    """Whether a norm's derivative may be taken, and has powers, or ties that rounding could make."""
+    return order not in (2, "fro") and whole.is_differentiated(x)
+
+
+def is_long_reduction(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **keywords: Any
+) -> bool:
+    return reduce in ("sum", "prod", "mean")
+
+
+def needs_wide_reduction(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **keywords: Any
+) -> bool:
+    """`index_reduce` is served below autograd, but its derivative and a compiler would work in half."""
+    return reduce in ("prod", "mean") and (whole.is_traced(x) or whole.is_differentiated(x, source))
+
+
+def keeps_its_dtype(x: Tensor, *others: Any, **keywords: Any) -> bool:
+    """Whether autocast leaves the dtype of a product inside the operator as it is."""
+    return not torch.is_autocast_enabled("cpu") or torch.get_autocast_dtype("cpu") is x.dtype

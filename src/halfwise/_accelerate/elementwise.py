@@ -87,7 +87,7 @@ def saturating(op: OpOverload, definition: Definition, x: Tensor) -> Tensor | No
     if whole.is_traced(x) and not autograd.is_transformed() and whole.are_dense(x):
         return _Saturating.apply(x.clone(), x.detach(), definition)
     if not (fused.can_fuse(x) and x.numel() >= walk.MIN_ELEMENTS):
-        return whole.call(op, torch.float32, None, x)
+        return whole.call(op, x)
     with hidden_from_modes():
         check_storages(x)
         return _Saturating.apply(x.clone(), x.detach(), definition)

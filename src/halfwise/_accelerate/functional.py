@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch.overrides import has_torch_function
 
-from .._formats import HALF_DTYPES
+from .._formats import HALF_DTYPES, round_once
 from .._internals.tensors import ORDINARY_TYPES
 from . import hooks, whole
 
 
-def install(functions: Iterable[Any]) -> None:
+def install(functions: Iterable[Any], factories: Iterable[Any]) -> None:
+    for factory in factories:
+        replace_code(factory, _make)
     for function in functions:
         before_out = [*inspect.signature(function).parameters, "out"].index("out")
         replace_code(function, _serve, before_out)
@@ -52,7 +54,16 @@ def _serve(original: Callable[..., Any], before_out: int, /, *arguments: Any, **
     # Under autocast, some of their steps give float32, and so do they.
     if is_half and not torch.is_autocast_enabled("cpu") and hooks.is_on(original):
         has_out = any(each is not None for each in (*arguments[before_out:], keywords.get("out")))
-        result = None if has_out else whole.call(original, torch.float32, None, *arguments, **keywords)
+        result = None if has_out else whole.call(original, *arguments, **keywords)
         if result is not None:
             return result
+    return original(*arguments, **keywords)
+
+
+def _make(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    dtype = keywords.get("dtype") or torch.get_default_dtype()
+    if dtype in HALF_DTYPES and hooks.is_on(original):
+        wide = original(*arguments, **keywords | {"dtype": torch.float64, "requires_grad": False})
+        if wide.is_cpu:
+            return round_once(wide, dtype).requires_grad_(keywords.get("requires_grad", False))
     return original(*arguments, **keywords)

@@ -27,6 +27,8 @@ from .override import Function
 from .recomputation import as_in_forward
 
 BELOW_AUTOGRAD, ABOVE_AUTOGRAD = "BackendSelect", "AutogradCPU"
+# Where `vmap` breaks some operators up, before either of those.
+IN_VMAP = "FuncTorchBatched"
 
 # The switch.
 active = False
@@ -69,22 +71,26 @@ _libraries: list[torch.library.Library] = []
 _lock = threading.RLock()
 
 
+@contextlib.contextmanager
+def setting_handlers() -> Iterator[None]:
+    """The block in which to call `set_handler`."""
+    with _lock, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
+        _libraries[:] = _libraries or [dispatch.lasting_library("aten")]
+        yield
+
+
 def set_handler(
     op: OpOverload, key: str, dtypes: Iterable[torch.dtype], handler: Handler, promotes: bool = False
 ) -> None:
     """Send an operator's calls in these dtypes to `handler`, in place of any earlier one."""
-    with _lock:
-        if (op, key) not in _handlers:
-            _libraries[:] = _libraries or [dispatch.lasting_library("aten")]
-            handlers: dict[torch.dtype, Handler] = {}
-            hook = _hook(op, key, handlers, promotes)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
-                dispatch.register_kernel(_libraries[0], op, hook, key, with_keyset=True)
-            if key == ABOVE_AUTOGRAD:
-                dispatch.keep_traceable(op)
-            _handlers[op, key] = handlers
-        _handlers[op, key].update(dict.fromkeys(dtypes, handler))
+    if (op, key) not in _handlers:
+        handlers: dict[torch.dtype, Handler] = {}
+        dispatch.register_kernel(_libraries[0], op, _hook(op, key, handlers, promotes), key, with_keyset=True)
+        if key == ABOVE_AUTOGRAD:
+            dispatch.keep_traceable(op)
+        _handlers[op, key] = handlers
+    _handlers[op, key].update(dict.fromkeys(dtypes, handler))
 
 
 def remove_handler(op: OpOverload, key: str, dtype: torch.dtype) -> None:
@@ -105,12 +111,13 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
     hand_back = dispatch.current_kernel(op, key) if is_last else dispatch.redispatcher(op)
     # By a call's keys: making a key set costs as much as the rest of this.
     onward: dict[int, Any] = {}
-    positions = [each.position for each in operators.tensor_arguments(op)]
-    if promotes and positions[:2] == [0, 1]:
+    types = operators.input_types(op)
+    if promotes and types[:2] == ["Tensor"] * 2:
         hand_back = functools.partial(_with_numbers_as_tensors, hand_back)
     usual = () if promotes else (torch.Tensor, torch.nn.Parameter)
-    dtype_of = _promoted_dtype if promotes else _requested_dtype if operators.is_factory(op) else _first_dtype
-    need_no_alias = are_plain if operators.takes_tensor_lists(op) else are_plain_or_lists
+    is_factory, takes_lists = "Tensor" not in "".join(types), not {"Tensor[]", "Tensor?[]"}.isdisjoint(types)
+    dtype_of = _promoted_dtype if promotes else _requested_dtype if is_factory else _first_dtype
+    need_no_alias = are_plain if takes_lists else are_plain_or_lists
 
     def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
         first, bits = arguments[0], keys.raw_repr()
@@ -165,15 +172,16 @@ def _requested_dtype(arguments: Any, keywords: dict[str, Any]) -> Any:
 def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, **keywords: Any) -> Any:
     """Hand back a call in which a tensor may have become a Python number.
 
-    PyTorch wraps a number in a tensor, which reaches Python unwrapped. It would be cast to the dtype of the
-    computation, so a 0-d tensor of that dtype gives the same bits.
+    PyTorch wraps a number in a 0-d tensor that does not count in type promotion, and which reaches Python
+    unwrapped. Where a plain one would count, it gets the dtype of the computation, which gives the same bits.
     """
     if not all(isinstance(x, torch.Tensor) for x in operands):
         dtype = torch.result_type(*operands)
-        if not (dtype.is_floating_point or dtype.is_complex):
-            dtype = torch.get_default_dtype()
+        tensors = [x if isinstance(x, torch.Tensor) else dispatch.as_tensor(x) for x in operands]
+        is_promoted = torch.result_type(*tensors) is not dtype
         operands = tuple(
-            x if isinstance(x, torch.Tensor) else dispatch.as_tensor(x).to(dtype) for x in operands
+            x.to(dtype) if is_promoted and x is not given else x
+            for x, given in zip(tensors, operands, strict=True)
         )
     return hand_back(keys, *operands, **keywords)
 

@@ -12,6 +12,7 @@ from .._internals import autograd, operators
 from .._internals.operators import OpOverload
 from .._internals.tensors import is_in_memory, takes_custom_operators
 from .._ops.tabulate import write_out
+from . import whole
 
 # Takes the operator's arguments. Returns its result, or None to leave the call to PyTorch.
 Function = Callable[..., Any]
@@ -23,6 +24,7 @@ class Out(enum.Enum):
     COPIED = "if it has the result's dtype, and its shape or no elements"
     CAST = "by the rules of PyTorch's elementwise operators, which cast and resize"
     PASSED = "the function takes `out=`, and writes there itself"
+    WHOLE = "as `CAST`, for each of several results, on whichever level the `out=` form is broken up"
     LEFT = "the `out=` form is not hooked, since PyTorch's own operators call it too often"
 
 
@@ -62,14 +64,20 @@ def forms(override: Override) -> Iterator[Form]:
     if override.backend:
         yield Form(op, below, above)
         return
-    if operators.takes_numbers(op):
+    if operators.takes_numbers(op) and not override.promotes:
         raise ValueError(f"halfwise cannot override {op}: a call such as `x * 2` could not be handed back")
     yield Form(op, below, above, override.sparse)
     # Above autograd, only an elementwise operator can be put in place for the price of a copy.
     if torch.Tag.pointwise not in op.tags:
         above = None
     by_layout = override, override._replace(function=override.sparse, out=Out.COPIED)
-    if override.out is not Out.LEFT and (out_op := operators.out_form(op)):
+    if override.out is Out.WHOLE:
+        if out_op := operators.out_form(op):
+            each = functools.partial(_each_into, override.function, operators.out_names(out_op))
+            yield Form(
+                out_op, each, each if operators.is_composite(out_op) else functools.partial(_if_traced, each)
+            )
+    elif override.out is not Out.LEFT and (out_op := operators.out_form(op)):
         names = operators.out_names(out_op)
         into, sparse = (each.function and functools.partial(_into, each, out_op, names) for each in by_layout)
         yield Form(out_op, into, above and functools.partial(_traced_into, above), sparse)
@@ -110,6 +118,21 @@ def _into(override: Override, op: OpOverload, names: list[str], /, *arguments: A
             out.resize_(result.shape).as_strided_(result.shape, result.stride())
         out.copy_(result)
     return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _each_into(function: Any, names: list[str], /, *arguments: Any, **keywords: Any) -> Any:
+    outs = [keywords.pop(name) for name in names]
+    if not all(out.is_cpu for out in outs) or (served := function(*arguments, **keywords)) is None:
+        return None
+    if not isinstance(served, tuple):
+        return write_out(served, *outs)
+    return tuple(write_out(result, out) for result, out in zip(served, outs, strict=True))
+
+
+def _if_traced(function: Function, /, *arguments: Any, **keywords: Any) -> Any:
+    """A tracer would work out the results' sizes for half, and raise, before the call got below autograd."""
+    is_recorded = torch.is_grad_enabled() and autograd.any_requires_grad(*arguments, **keywords)
+    return function(*arguments, **keywords) if whole.is_traced(arguments[0]) and not is_recorded else None
 
 
 def _in_place(override: Override, op: OpOverload, x: torch.Tensor, /, *others: Any, **keywords: Any) -> Any:

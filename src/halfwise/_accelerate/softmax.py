@@ -46,7 +46,7 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     if half_to_float or not whole.is_differentiated(x):
         return None
     if not (fused.can_fuse(x) and walk.shape_along(x, dim)):
-        return whole.call(LOG_SOFTMAX, torch.float32, None, x, dim, False)
+        return whole.call(LOG_SOFTMAX, x, dim, False)
     with hidden_from_modes():
         return _LogSoftmax.apply(fused.copy_of(x), dim)
 
@@ -114,7 +114,7 @@ def cross_entropy(
         return None
     if not (fused.can_fuse(x, target, weight) and _fits(x, target, weight, ignore_index)):
         call = x, target, weight, reduction, ignore_index, smoothing
-        return whole.call(_CROSS_ENTROPY, torch.float32, None, *call)
+        return whole.call(_CROSS_ENTROPY, *call)
     with hidden_from_modes():
         if fused.needs_backward(x):
             x, weight = fused.copy_of(x), None if weight is None else fused.copy_of(weight)

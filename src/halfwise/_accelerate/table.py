@@ -3,8 +3,9 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from .._backends.cpu.recurrent.cells import Cell
 from .._backends.cpu.resampling import launch as resampling
 from .._backends.cpu.sums import embedding, indexing
 from .._backends.cpu.sums import sparse as sparse_sums
+from .._internals import dispatch, operators
 from .._internals.operators import OpOverload, aten_operator
 from . import (
     attention,
@@ -30,6 +32,7 @@ from . import (
     norms,
     products,
     recurrent,
+    refused,
     softmax,
     sparse,
     sums,
@@ -92,7 +95,7 @@ OVERRIDES = {
             "linalg_vector_norm",
             HALF,
             reductions.vector_norm,
-            declare.whole_call("linalg_vector_norm", whole.is_other_norm),
+            declare.whole_call("linalg_vector_norm", declare.is_other_norm),
         ),
         Override("argmax", HALF, partial(reductions.place_of_extreme, True)),
         Override("argmin", HALF, partial(reductions.place_of_extreme, False)),
@@ -144,6 +147,7 @@ OVERRIDES = {
     ],
     "PyTorch's float64 kernels, [rounded once](special.md)": [
         declare.in_float64("special_zeta", widened.recorded_zeta),
+        Override("div.Tensor_mode", HALF, widened.truncated_quotient, out=Out.CAST, promotes=True),
         Override("special_zeta.self_scalar", HALF, above_autograd=widened.recorded_zeta, promotes=True),
         declare.in_float64("special_chebyshev_polynomial_t"),
         declare.in_float64("special_chebyshev_polynomial_u"),
@@ -174,7 +178,7 @@ OVERRIDES = {
             "index_reduce",
             HALF,
             indexing.index_reduce,
-            declare.whole_call("index_reduce", whole.needs_wide_reduction),
+            declare.whole_call("index_reduce", declare.needs_wide_reduction),
             Out.PASSED,
         ),
         Override("unfold_backward", HALF, sums.unfold_backward),
@@ -192,8 +196,8 @@ OVERRIDES = {
         declare.in_place("put_", "put", traced_sums.accumulates, is_served=True),
         # PyTorch's own kernel widens the whole target too.
         declare.in_place("scatter_add_", "scatter_add", whole.is_traced),
-        declare.in_place("scatter_reduce_.two", "scatter_reduce.two", whole.is_long_reduction),
-        declare.in_place("index_reduce_", "index_reduce", whole.needs_wide_reduction),
+        declare.in_place("scatter_reduce_.two", "scatter_reduce.two", declare.is_long_reduction),
+        declare.in_place("index_reduce_", "index_reduce", declare.needs_wide_reduction),
     ],
     "PyTorch's float32 kernels, [rounded once](numerics.md#long-sums)": [
         declare.in_float32("col2im"),
@@ -235,16 +239,16 @@ OVERRIDES = {
         *declare.as_a_whole("gradient.scalarint gradient.scalararray gradient.array gradient.scalarrayint"),
         *declare.as_a_whole("gradient.scalarrayarray gradient.tensorarrayint gradient.tensorarray"),
         *declare.as_a_whole("trapz.x trapz.dx renorm special_ndtr"),
-        *declare.as_a_whole("linalg_norm linalg_matrix_norm", whole.is_other_norm),
+        *declare.as_a_whole("linalg_norm", declare.is_other_norm),
         *declare.as_a_whole("cosine_similarity pairwise_distance nansum"),
-        *declare.as_a_whole("cov corrcoef affine_grid_generator", whole.keeps_its_dtype),
+        *declare.as_a_whole("cov corrcoef affine_grid_generator", declare.keeps_its_dtype),
         *declare.as_a_whole("histogram.bins_tensor _histogramdd_from_bin_tensors"),
         *declare.as_a_whole(
             "kl_div mse_loss l1_loss huber_loss smooth_l1_loss soft_margin_loss poisson_nll_loss"
         ),
         *declare.as_a_whole("binary_cross_entropy binary_cross_entropy_with_logits margin_ranking_loss"),
         *declare.as_a_whole("hinge_embedding_loss cosine_embedding_loss triplet_margin_loss"),
-        *declare.as_a_whole("scatter_reduce.two", whole.is_long_reduction),
+        *declare.as_a_whole("scatter_reduce.two", declare.is_long_reduction),
         # In float64, since they cancel, and the precision flags may round the factors of a float32 product.
         *declare.as_a_whole("cdist linalg_matrix_exp", wide=torch.float64),
         Override("linspace.out", HALF, partial(widened.spaced, torch.linspace), backend="CPU"),
@@ -256,6 +260,12 @@ OVERRIDES = {
         ),
         *declare.factories("kaiser_window kaiser_window.periodic kaiser_window.beta"),
     ],
+    "linear algebra, in float32": refused.LINEAR_ALGEBRA,
+    "transforms and complex numbers, in float32": refused.TRANSFORMS,
+    "layers and losses, in float32": refused.LAYERS,
+    "statistics and sampled products, in float32": refused.STATISTICS,
+    "random samples, in float32": refused.SAMPLING,
+    "an error that says what to use": [refused.VIEW_AS_COMPLEX],
     "the same, where a derivative is taken": [
         *declare.above_autograd("xlogy.Tensor special_xlog1py"),
         *declare.above_autograd("var.correction std.correction var_mean.correction std_mean.correction"),
@@ -272,7 +282,10 @@ FUNCTIONS = {
     "lp_pool1d lp_pool2d lp_pool3d local_response_norm",
     torch.masked: "sum prod mean var std normalize",
     torch.Tensor: "__rdiv__",  # `2 / x`
+    torch: "svd_lowrank pca_lowrank lobpcg",
 }
+# Factories that it writes in Python. The other windows call these.
+FACTORIES = {torch.signal.windows: "general_cosine bartlett blackman cosine exponential gaussian kaiser"}
 
 is_installed = False
 
@@ -294,6 +307,13 @@ def served() -> dict[OpOverload, tuple[Override, Form]]:
     return found
 
 
+def _named(functions: Mapping[Any, str]) -> list[Any]:
+    return [
+        inspect.unwrap(getattr(owner, name)) for owner, names in functions.items() for name in names.split()
+    ]
+
+
+@hooks.setting_handlers()
 def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, function: function) -> None:
     """Hook every operator. It is put off until needed, so that importing halfwise changes nothing."""
     global is_installed
@@ -305,18 +325,17 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
         if override.backend:
             handlers[override.backend] = hooks.Handler(below, None)
         else:
+            keys = None if override.out is Out.WHOLE else dispatch.DENSE_CPU_KEYS
             handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(
-                below, sparse=on_sparse, large_only=override.large_only
+                below, keys, sparse=on_sparse, large_only=override.large_only
             )
+        if override.out is Out.WHOLE and operators.is_decomposed_by_vmap(op):
+            handlers[hooks.IN_VMAP] = hooks.Handler(above, None)
         for key, handler in handlers.items():
             if handler.function or handler.sparse:
                 hooks.set_handler(op, key, override.dtypes, handler, override.promotes)
     if not is_installed:
-        functional.install(
-            inspect.unwrap(getattr(owner, name))
-            for owner, names in FUNCTIONS.items()
-            for name in names.split()
-        )
+        functional.install(_named(FUNCTIONS), _named(FACTORIES))
         backward.install()
     _compile_cache.depend_on("enabled", lambda: hooks.active)
     is_installed = True

@@ -34,7 +34,7 @@ def in_place(
         return None
     op = aten_operator(name)
     if not is_served or whole.is_differentiated(x, *others):
-        result = whole.call(op, torch.float32, None, x, *others, **keywords)
+        result = whole.call(op, x, *others, **keywords)
         return None if result is None else x.copy_(result)
     if hooks.is_serving() or not whole.are_dense(x):  # halfwise's own back end calls it as it is
         return None

@@ -7,16 +7,13 @@ from typing import Any
 import torch
 
 from .._backends.operands import check_storages
-from .._backends.strides import is_dense
-from .._formats import HALF_DTYPES, round_once
+from .._formats import round_once
 from .._internals import autograd, onednn
 from .._internals.dispatch import cpu_kernel, without_autocast
 from .._internals.operators import OpOverload, aten_operator
-from .._internals.tensors import suggested_format
 from .._sizes import ceil_div
+from . import pieces, whole
 
-# Of the inputs in a piece, unless that would leave a thread without an item.
-_PIECE_ELEMENTS = 1 << 20
 # Pooling windows that overlap no more than this, as in ResNet's 3 × 3 by 2, stay in PyTorch's half kernel.
 _FEW_TERMS = 4
 
@@ -37,42 +34,17 @@ def in_float32(
     check_storages(*tensors)
     # Without a batch, the first dimension can be one that is summed over, as in `fold`.
     batched = batched and tensors[0].dim() > 2 and all(x.dim() and len(x) == len(tensors[0]) for x in tensors)
-    items = len(tensors[0]) if batched else 1
-    at_once = max(torch.get_num_threads(), _PIECE_ELEMENTS * items // sum(x.numel() for x in tensors))
-    results: list[torch.Tensor | None] = []
-    for first in range(0, items, at_once):
-        piece = slice(first, first + at_once) if items > at_once else ...
-        try:
-            with without_autocast():
-                parts = kernel(*(_widened(x, piece) for x in arguments), **keywords)
-        except (RuntimeError, IndexError, ValueError):
-            return None  # for PyTorch to raise, about the call as it was made
-        parts = parts if isinstance(parts, tuple) else (parts,)
-        if piece is ...:
-            results = [None if part is None else part.to(dtype) for part in parts]
-            break
-        results = results or [None if part is None else _for_all(part, items, dtype) for part in parts]
-        for result, part in zip(results, parts, strict=True):
-            if result is not None:
-                result[piece] = part
-    return results[0] if len(results) == 1 else tuple(results)
 
+    def compute(piece: Any) -> Any:
+        return kernel(*(pieces.widened(x, piece) for x in arguments), **keywords)
 
-def _widened(argument: Any, piece: Any) -> Any:
-    if not isinstance(argument, torch.Tensor):
-        return argument
-    part = argument[piece]
-    if part.dtype not in HALF_DTYPES:
-        return part
-    # Results follow the memory format that an input suggests, which closing its gaps could change.
-    has_gaps = not is_dense(part.shape, part.stride())
-    return part.to(torch.float32, memory_format=suggested_format(part) if has_gaps else torch.preserve_format)
-
-
-def _for_all(part: torch.Tensor, items: int, dtype: torch.dtype) -> torch.Tensor:
-    """Room for every item, each laid out as those of `part` are."""
-    item = torch.empty_like(part[0], device="meta")
-    return part.new_empty_strided((items, *item.shape), (item.numel(), *item.stride()), dtype=dtype)
+    try:
+        with without_autocast():
+            if batched and (at_once := pieces.items_at_once(tensors)) < len(tensors[0]):
+                return pieces.joined(compute, len(tensors[0]), at_once, dtype)
+            return whole.rounded(compute(...), dtype)
+    except (RuntimeError, IndexError, ValueError):
+        return None  # for PyTorch to raise, about the call as it was made
 
 
 def windows_overlap(
@@ -113,11 +85,11 @@ def has_exact_products(*arguments: Any) -> bool:
     return not onednn.reduces_float32_products()
 
 
-def in_float64(name: str, first: Any, second: Any) -> torch.Tensor:
+def in_float64(name: str, first: Any, second: Any, **keywords: Any) -> torch.Tensor:
     """Compute the named elementwise operator in float64. One operand may be a number."""
     check_storages(*(x for x in (first, second) if isinstance(x, torch.Tensor)))
     return round_once(
-        aten_operator(name)(_doubled(first), _doubled(second)), torch.result_type(first, second)
+        aten_operator(name)(_doubled(first), _doubled(second), **keywords), torch.result_type(first, second)
     )
 
 
@@ -139,6 +111,20 @@ def recorded_zeta(x: Any, q: Any) -> torch.Tensor | None:
     # Moved onto the rounded value by a constant, so that the cast is exact and autograd passes through.
     correction = round_once(exact.detach(), dtype).double() - exact.detach()
     return (exact + correction.nan_to_num(0, 0, 0)).to(dtype)
+
+
+def truncated_quotient(first: Any, second: Any, *, rounding_mode: str | None) -> torch.Tensor | None:
+    """PyTorch rounds the quotient before it truncates it, so that 299 / 300 gives 1."""
+    return (
+        in_float64("div.Tensor_mode", first, second, rounding_mode="trunc")
+        if rounding_mode == "trunc"
+        else None
+    )
+
+
+def rrelu_(x: torch.Tensor, *others: Any, **keywords: Any) -> torch.Tensor | None:
+    result = whole.call(aten_operator("rrelu"), x, *others, **keywords)
+    return None if result is None else x.copy_(result)
 
 
 def made_in_float64(op: OpOverload, /, *arguments: Any, **keywords: Any) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Finding operators, and reading their schemas."""
 
 import functools
-from collections.abc import Iterator
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ CAST = torch.ops.aten._to_copy.default
 ITEM = torch.ops.aten._local_scalar_dense.default
 # Views in all but their schemas.
 UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_ALIAS = re.compile(r"\(.*?\)")
 
 
 def operator(namespace: str, name: str) -> OpOverload:
@@ -39,8 +40,19 @@ def overload_of(definition: CustomOpDef) -> OpOverload:
     return definition._opoverload
 
 
+_key = functools.cache(torch._C._dispatch_key_parse)
+
+
 def has_kernel(op: OpOverload, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), torch._C._dispatch_key_parse(key))
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _key(key))
+
+
+def is_composite(op: OpOverload) -> bool:
+    return has_kernel(op, "CompositeImplicitAutograd")
+
+
+def is_decomposed_by_vmap(op: OpOverload) -> bool:
+    return has_kernel(op, "FuncTorchBatchedDecomposition")
 
 
 def name_of(op: OpOverload) -> str:
@@ -61,12 +73,17 @@ def takes_numbers(op: OpOverload) -> bool:
     return torch._C._should_allow_numbers_as_tensors(op._schema.name.partition("::")[2])
 
 
-def is_factory(op: OpOverload) -> bool:
-    return all(each.is_out or "Tensor" not in str(each.type) for each in op._schema.arguments)
+def _inputs(schema: Any) -> list[str]:
+    """Each argument but the `out` ones, such as `Tensor? bias`. Text is many times faster to read than types."""
+    listed = str(schema).partition("(")[2].rpartition(") -> ")[0]
+    positional, _, named = listed.partition("*, ")
+    kept = [*positional.split(", "), *(each for each in named.split(", ") if "!" not in each)]
+    return [_ALIAS.sub("", each).partition("=")[0] for each in kept if each]
 
 
-def takes_tensor_lists(op: OpOverload) -> bool:
-    return any("List" in str(each.type) and "Tensor" in str(each.type) for each in op._schema.arguments)
+@functools.cache
+def input_types(op: OpOverload) -> list[str]:
+    return [each.partition(" ")[0] for each in _inputs(op._schema)]
 
 
 def argument_names(op: OpOverload) -> list[str]:
@@ -87,30 +104,30 @@ def out_names(op: OpOverload) -> list[str]:
 
 def out_form(op: OpOverload) -> OpOverload | None:
     """The overload that writes `op`'s results to `out` arguments, if it has a kernel of its own."""
-    return next((each for each in _namesakes(op, name_of(op)) if out_names(each)), None)
+    return _namesake(op, name_of(op))
 
 
 def in_place_form(op: OpOverload) -> OpOverload | None:
     """The same for the overload that writes the result to the first argument."""
-    return next(_namesakes(op, f"{name_of(op)}_"), None)
+    return _namesake(op, f"{name_of(op)}_")
 
 
-def _namesakes(op: OpOverload, name: str) -> Iterator[OpOverload]:
-    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+@functools.cache
+def _writing_overloads(name: str) -> list[tuple[str, list[str]]]:
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    return [(schema.overload_name, _inputs(schema)) for schema in schemas if schema.is_mutable]
 
-    for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
-        overload = aten_operator(f"{name}.{schema.overload_name}")
-        if (
-            inputs(overload) == inputs(op)
-            and torch._C._dispatch_has_kernel(overload.name())
+
+def _namesake(op: OpOverload, name: str) -> OpOverload | None:
+    for overload_name, inputs in _writing_overloads(name):
+        if inputs == _inputs(op._schema) and (overload := aten_operator(f"{name}.{overload_name}")) is not op:
             # Beside a composite operator, any form that was written by hand may repeat its steps.
-            and (
-                has_kernel(overload, "CPU")
-                or not (has_kernel(op, "CPU") or torch.Tag.generated in overload.tags)
+            is_own = has_kernel(overload, "CPU") or not (
+                has_kernel(op, "CPU") or torch.Tag.generated in overload.tags
             )
-        ):
-            yield overload
+            if torch._C._dispatch_has_kernel(overload.name()) and is_own:
+                return overload
+    return None
 
 
 class TensorArgument(NamedTuple):

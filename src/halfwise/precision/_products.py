@@ -27,6 +27,7 @@ _MATMUL_FACTORS = {
 }
 
 
+@hooks.setting_handlers()
 def emulate(on: bool) -> None:
     """Round the operands of float32 products on the CPU, or stop. `enable()` handles no such call."""
     for op, function in _emulated().items():

@@ -1,0 +1,101 @@
+"""The operators that PyTorch refuses in half, as one line for each group that is served alike."""
+
+from typing import Any
+
+import torch
+
+from . import batches, declare, sampling, tolerances, widened
+from .declare import HALF
+from .override import Override
+from .whole import Widening
+
+_MATRIX, _VECTOR = 2, 1
+
+
+def _served(names: str, batched: Any = None, dtypes: Any = HALF, **settings: Any) -> list[Override]:
+    return declare.each_whole(names, Widening(batched=batched, is_refused=True, **settings), dtypes)
+
+
+def _needs_singular_values(x: torch.Tensor, order: Any = "fro", *others: Any, **keywords: Any) -> bool:
+    return order in (2, -2, "nuc") or declare.is_other_norm(x, order)
+
+
+def _is_no_single_product(x: torch.Tensor, power: int) -> bool:
+    return power < 0 or (power > 2 and declare.keeps_its_dtype(x))
+
+
+def _refuse_view(x: torch.Tensor) -> None:
+    raise RuntimeError(
+        "halfwise: view_as_complex cannot view a bfloat16 tensor, since no complex dtype has bfloat16 parts. "
+        "Use torch.view_as_complex(x.float()), or torch.complex(x[..., 0], x[..., 1])."
+    )
+
+
+LINEAR_ALGEBRA = [
+    *_served("linalg_inv_ex linalg_cholesky_ex cholesky cholesky_inverse", batches.of_ranks(_MATRIX)),
+    *_served("_linalg_det _linalg_slogdet logdet linalg_cond linalg_cond.p_str", batches.of_ranks(_MATRIX)),
+    *_served("linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_qr geqrf", batches.of_ranks(_MATRIX)),
+    *_served("_linalg_svd _linalg_eigh linalg_eig linalg_eigvals", batches.of_ranks(_MATRIX)),
+    *_served("cholesky_solve triangular_solve linalg_solve_triangular", batches.of_ranks(_MATRIX, _MATRIX)),
+    *_served("_linalg_solve_ex", batches.of_solutions),
+    *_served("linalg_lu_solve linalg_ldl_solve ormqr", batches.of_ranks(_MATRIX, _VECTOR, _MATRIX)),
+    *_served("linalg_householder_product", batches.of_ranks(_MATRIX, _VECTOR)),
+    *_served("linalg_vander", batches.of_ranks(_VECTOR)),
+    *_served("linalg_lstsq", batches.of_solutions, around=tolerances.lstsq),
+    *_served(
+        "linalg_pinv.atol_rtol_float linalg_pinv.atol_rtol_tensor "
+        "linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor",
+        batches.of_ranks(_MATRIX),
+        around=tolerances.pinv_or_rank,
+        follows_first=True,
+    ),
+    *_served("linalg_matrix_rank linalg_matrix_rank.tol_tensor", follows_first=True),
+    *_served("linalg_matrix_norm linalg_matrix_norm.str_ord", only=_needs_singular_values),
+    *_served("linalg_matrix_power", batches.of_ranks(_MATRIX), only=_is_no_single_product),
+]
+
+TRANSFORMS = [
+    *(
+        each
+        for suffix, count in (("", 1), ("2", 2), ("n", None))
+        for kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+        for each in _served(f"fft_{kind}{suffix}", batches.transformed(count))
+    ),
+    *_served("stft stft.center", batches.of_signals, follows_first=True),
+    *_served("polar"),
+    *_served("complex", dtypes={torch.bfloat16}),
+]
+
+LAYERS = [
+    *(
+        declare.in_float32(f"{name}{form}")
+        for name in (
+            "avg_pool3d",
+            "_upsample_bilinear2d_aa",
+            "_upsample_bicubic2d_aa",
+            "_upsample_lanczos2d_aa",
+        )
+        for form in ("", "_backward")
+        if hasattr(torch.ops.aten, name)
+    ),
+    *_served(
+        "ctc_loss.IntList ctc_loss.Tensor multi_margin_loss multilabel_margin_loss_forward _pdist_forward"
+    ),
+    *_served("rrelu", dtypes={torch.float16}),
+    declare.on_both_levels("rrelu_", widened.rrelu_, frozenset({torch.float16})),
+]
+
+STATISTICS = [
+    *_served(
+        "quantile quantile.scalar nanquantile nanquantile.scalar", batches.of_quantiles, follows_first=True
+    ),
+    *_served("histogram.bin_ct _histogramdd_bin_edges _histogramdd_from_bin_cts sparse_sampled_addmm"),
+]
+
+SAMPLING = [
+    *_served("_standard_gamma", around=sampling.positive),
+    *_served("_sample_dirichlet", around=sampling.on_the_simplex),
+    *_served("_dirichlet_grad _standard_gamma_grad binomial"),
+]
+
+VIEW_AS_COMPLEX = Override("view_as_complex", {torch.bfloat16}, _refuse_view)
