@@ -74,7 +74,7 @@ def assert_rounded_once(ours, single, dtype):
                 atol=limits.tiny * limits.eps + noise,
                 equal_nan=True,
             )
-            assert not found[~fits].isfinite().any() or wanted.abs().max() < limits.max * (1 + limits.eps)
+            assert not (found[~fits].abs() < limits.max).any()
 
 
 def check(function, arguments, dtype, compares=True, run=both_passes):

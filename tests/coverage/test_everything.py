@@ -145,7 +145,8 @@ def _use(kind, parameters, validates=False):
         # A missing method and a missing dtype are both `NotImplementedError`.
         if not isinstance(result := outcome(method), Exception) or "implemented for '" in str(result):
             found.append(method())
-    gradients(found, parameters, drawn.dtype if drawn.is_floating_point() else torch.float32)
+    if kind is not distributions.Wishart:  # its backward raises in every dtype
+        gradients(found, parameters, drawn.dtype if drawn.is_floating_point() else torch.float32)
     return made, tensors(found)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -12,6 +13,8 @@ from tests.sweep.judge import Case
 # Past the integers that bfloat16 holds, past those that float16 holds, and past float16's range.
 SIZES = (300, 2100, 70_000)
 _MOST_ELEMENTS = 1 << 20
+# These take minutes at the larger sizes.
+_SLOW = re.compile(r"combinations|unbind|tensor_split|to_sparse|index_fill|conv_transpose[23]d|\.bilinear")
 # As (mean, deviation).
 DATA = {
     "centred": (0, 1),
@@ -67,7 +70,7 @@ def _case(info, sample, rng):
         return None
     numbers = [n for n in tree_leaves(arguments) if type(n) is int and n > 2]
     old = rng.choice([size for x in tensors for size in x.shape] or numbers or [None])
-    new, data = rng.choice(SIZES), rng.choice(list(DATA))
+    new, data = rng.choice(SIZES[:1] if _SLOW.search(info.name) else SIZES), rng.choice(list(DATA))
     layout = rng.choice(["contiguous", "contiguous", "channels last", "reversed"])
     first_only, numbers_too = rng.random() < 0.5, old in numbers and (not tensors or rng.random() < 0.5)
     generator = torch.Generator().manual_seed(rng.getrandbits(32))

@@ -23,7 +23,6 @@ SHARES = 16
 NOT_JUDGED = {
     "it is random, or its values are not set": r"empty|fractional_max_pool|randint|normal$",
     "made large, a sample is invalid in a way that crashes PyTorch": "_segment_reduce",
-    "it takes minutes": "combinations|unbind|tensor_split|to_sparse|index_fill|conv_transpose[23]d",
     "its samples pass gradients to the statistics, which `F.group_norm` hides": "native_group_norm",
     "it is several layers, which round between them": "linear_cross_entropy|multi_head|with_distance_loss",
 }

@@ -12,7 +12,6 @@ from .._internals.operators import aten_operator
 from . import (
     elementwise,
     norms,
-    sparse,
     sums,
     traced_sums,
     whole,
@@ -79,8 +78,13 @@ def above_autograd(names: str, only: Callable[..., bool] = whole.is_differentiat
     return [Override(name, HALF, above_autograd=whole_call(name, only)) for name in names.split()]
 
 
+def sparse_product(name: str) -> Function:
+    """PyTorch adds a COO tensor's entries in half, and refuses a compressed one."""
+    return partial(Widening(is_refused=True).call, aten_operator(name))
+
+
 def product(name: str, function: Function) -> Override:
-    return Override(name, HALF, function, out=Out.PASSED, sparse=partial(sparse.product, aten_operator(name)))
+    return Override(name, HALF, function, out=Out.PASSED, sparse=sparse_product(name))
 
 
 def table(name: str, function: Function) -> Override:

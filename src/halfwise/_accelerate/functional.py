@@ -7,23 +7,33 @@ knows the function by its identity, such as a subclass's `__torch_function__`, s
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import has_torch_function
 
-from .._formats import HALF_DTYPES, round_once
+from .._formats import HALF_DTYPES
 from .._internals.tensors import ORDINARY_TYPES
-from . import hooks, whole
+from . import hooks
+from .whole import Widening
 
 
-def install(functions: Iterable[Any], factories: Iterable[Any]) -> None:
-    for factory in factories:
-        replace_code(factory, _make)
-    for function in functions:
-        before_out = [*inspect.signature(function).parameters, "out"].index("out")
-        replace_code(function, _serve, before_out)
+class Group(NamedTuple):
+    """Functions that are served alike."""
+
+    owner: Any  # a module or a class
+    names: str
+    widening: Widening | None = Widening()  # None for factories
+
+    def install(self) -> None:
+        for name in self.names.split():
+            function = inspect.unwrap(getattr(self.owner, name))
+            if self.widening is None:
+                replace_code(function, _make)
+            else:
+                before_out = [*inspect.signature(function).parameters, "out"].index("out")
+                replace_code(function, _serve, self.widening, before_out)
 
 
 def replace_code(function: Any, serve: Callable[..., Any], *settings: Any) -> None:
@@ -44,9 +54,11 @@ def _replacement(*arguments: Any, _serve: Any, **keywords: Any) -> Any:
     return _serve(*arguments, **keywords)
 
 
-def _serve(original: Callable[..., Any], before_out: int, /, *arguments: Any, **keywords: Any) -> Any:
+def _serve(
+    original: Callable[..., Any], widening: Widening, before_out: int, /, *arguments: Any, **keywords: Any
+) -> Any:
     """`before_out` arguments come before any `out`."""
-    x: Any = arguments[0] if arguments else keywords.get("input")
+    x: Any = arguments[0] if arguments else keywords.get("input", keywords.get("A"))
     # A handler of `__torch_function__` sees the call as it was made, and then makes it again.
     is_half = (
         type(x) in ORDINARY_TYPES and not has_torch_function((x,)) and x.dtype in HALF_DTYPES and x.is_cpu
@@ -54,7 +66,7 @@ def _serve(original: Callable[..., Any], before_out: int, /, *arguments: Any, **
     # Under autocast, some of their steps give float32, and so do they.
     if is_half and not torch.is_autocast_enabled("cpu") and hooks.is_on(original):
         has_out = any(each is not None for each in (*arguments[before_out:], keywords.get("out")))
-        result = None if has_out else whole.call(original, *arguments, **keywords)
+        result = None if has_out else widening.call(original, *arguments, **keywords)
         if result is not None:
             return result
     return original(*arguments, **keywords)
@@ -63,7 +75,7 @@ def _serve(original: Callable[..., Any], before_out: int, /, *arguments: Any, **
 def _make(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     dtype = keywords.get("dtype") or torch.get_default_dtype()
     if dtype in HALF_DTYPES and hooks.is_on(original):
-        wide = original(*arguments, **keywords | {"dtype": torch.float64, "requires_grad": False})
+        wide = original(*arguments, **keywords | {"dtype": torch.float32, "requires_grad": False})
         if wide.is_cpu:
-            return round_once(wide, dtype).requires_grad_(keywords.get("requires_grad", False))
+            return wide.to(dtype).requires_grad_() if keywords.get("requires_grad") else wide.to(dtype)
     return original(*arguments, **keywords)

@@ -60,7 +60,7 @@ class Handler:
     function: Function | None
     keys: int | None = dispatch.DENSE_CPU_KEYS  # of the calls that it takes, or None for any
     switched: bool = True  # whether it takes them only under `enable()`
-    sparse: Function | None = None  # for calls with a COO tensor
+    sparse: Function | None = None  # for calls with a sparse tensor
     # As in `Override`.
     large_only: bool = False
     unrecorded: Function | None = None

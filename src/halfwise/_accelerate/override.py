@@ -38,7 +38,7 @@ class Override(NamedTuple):
     # It runs above autograd, which records what it calls and not the operator. It may get traced tensors.
     above_autograd: Function | None = None
     out: Out = Out.COPIED
-    sparse: Function | None = None  # as `function`, for calls with a COO tensor
+    sparse: Function | None = None  # as `function`, for calls with a sparse tensor
     # The key of the back end whose kernel `function` replaces. It then serves the one overload.
     backend: str | None = None
     # Whether `dtypes` are those of a floating-point result, from two operands of which one may be a number.

@@ -12,7 +12,7 @@ from .._internals.tensors import suggested_format
 from .._sizes import even_block
 
 # Of the inputs in a piece, unless that would leave a thread without an item.
-ELEMENTS = 1 << 20
+ELEMENTS = 1 << 19
 
 
 def items_at_once(tensors: Sequence[Tensor]) -> int:

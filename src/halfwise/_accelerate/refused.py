@@ -1,12 +1,15 @@
 """The operators that PyTorch refuses in half, as one line for each group that is served alike."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from . import batches, declare, sampling, tolerances, widened
-from .declare import HALF
-from .override import Override
+from .._internals.dispatch import without_autocast
+from .._internals.operators import aten_operator
+from . import batches, declare, sampling, tolerances, whole, widened
+from .declare import HALF, HALF_OR_AUTOCAST
+from .override import Function, Out, Override
 from .whole import Widening
 
 _MATRIX, _VECTOR = 2, 1
@@ -14,6 +17,30 @@ _MATRIX, _VECTOR = 2, 1
 
 def _served(names: str, batched: Any = None, dtypes: Any = HALF, **settings: Any) -> list[Override]:
     return declare.each_whole(names, Widening(batched=batched, is_refused=True, **settings), dtypes)
+
+
+def _of_several(names: str, batched: Any = None, **settings: Any) -> list[Override]:
+    """Under autocast, the first operand may be float32 beside a half one."""
+    return _served(names, batched, HALF_OR_AUTOCAST, only=_may_have_half, **settings)
+
+
+def _may_have_half(x: torch.Tensor, *others: Any, **keywords: Any) -> bool:
+    return x.dtype in HALF or torch.is_autocast_enabled("cpu")
+
+
+def _is_with_a_number(x: torch.Tensor, other: torch.Tensor, *others: Any, **keywords: Any) -> bool:
+    """As in `GeneralizedPareto`, which compares its parameter with a 0 of the default dtype."""
+    return other.dtype is torch.float32 and not other.dim()
+
+
+def _pinv(half: Function, x: torch.Tensor, **keywords: Any) -> Any:
+    """Autocast gives a float32 matrix a half inverse, and PyTorch's backward then raises."""
+    if x.dtype in HALF:
+        return half(x, **keywords)
+    if not (torch.is_autocast_enabled("cpu") and whole.is_differentiated(x)):
+        return None
+    with without_autocast():
+        return torch.linalg.pinv(x, **keywords).to(torch.get_autocast_dtype("cpu"))
 
 
 def _needs_singular_values(x: torch.Tensor, order: Any = "fro", *others: Any, **keywords: Any) -> bool:
@@ -31,23 +58,28 @@ def _refuse_view(x: torch.Tensor) -> None:
     )
 
 
+_WITH_TOLERANCE = Widening(
+    batched=batches.of_ranks(_MATRIX), around=tolerances.pinv_or_rank, is_refused=True, follows_first=True
+)
+_PINV = partial(_pinv, partial(_WITH_TOLERANCE.call, aten_operator("linalg_pinv.atol_rtol_tensor")))
+
 LINEAR_ALGEBRA = [
     *_served("linalg_inv_ex linalg_cholesky_ex cholesky cholesky_inverse", batches.of_ranks(_MATRIX)),
     *_served("_linalg_det _linalg_slogdet logdet linalg_cond linalg_cond.p_str", batches.of_ranks(_MATRIX)),
     *_served("linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_qr geqrf", batches.of_ranks(_MATRIX)),
     *_served("_linalg_svd _linalg_eigh linalg_eig linalg_eigvals", batches.of_ranks(_MATRIX)),
-    *_served("cholesky_solve triangular_solve linalg_solve_triangular", batches.of_ranks(_MATRIX, _MATRIX)),
-    *_served("_linalg_solve_ex", batches.of_solutions),
-    *_served("linalg_lu_solve linalg_ldl_solve ormqr", batches.of_ranks(_MATRIX, _VECTOR, _MATRIX)),
-    *_served("linalg_householder_product", batches.of_ranks(_MATRIX, _VECTOR)),
+    *_of_several(
+        "cholesky_solve triangular_solve linalg_solve_triangular", batches.of_ranks(_MATRIX, _MATRIX)
+    ),
+    *_of_several("_linalg_solve_ex", batches.of_solutions),
+    *_of_several("linalg_lu_solve linalg_ldl_solve ormqr", batches.of_ranks(_MATRIX, _VECTOR, _MATRIX)),
+    *_of_several("linalg_householder_product", batches.of_ranks(_MATRIX, _VECTOR)),
     *_served("linalg_vander", batches.of_ranks(_VECTOR)),
-    *_served("linalg_lstsq", batches.of_solutions, around=tolerances.lstsq),
-    *_served(
-        "linalg_pinv.atol_rtol_float linalg_pinv.atol_rtol_tensor "
-        "linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor",
-        batches.of_ranks(_MATRIX),
-        around=tolerances.pinv_or_rank,
-        follows_first=True,
+    *_of_several("linalg_lstsq", batches.of_solutions, around=tolerances.lstsq),
+    *declare.each_whole("linalg_pinv.atol_rtol_float", _WITH_TOLERANCE),
+    Override("linalg_pinv.atol_rtol_tensor", HALF_OR_AUTOCAST, _PINV, _PINV, Out.WHOLE),
+    *declare.each_whole(
+        "linalg_matrix_rank.atol_rtol_float linalg_matrix_rank.atol_rtol_tensor", _WITH_TOLERANCE
     ),
     *_served("linalg_matrix_rank linalg_matrix_rank.tol_tensor", follows_first=True),
     *_served("linalg_matrix_norm linalg_matrix_norm.str_ord", only=_needs_singular_values),
@@ -62,7 +94,7 @@ TRANSFORMS = [
         for each in _served(f"fft_{kind}{suffix}", batches.transformed(count))
     ),
     *_served("stft stft.center", batches.of_signals, follows_first=True),
-    *_served("polar"),
+    *_of_several("polar"),
     *_served("complex", dtypes={torch.bfloat16}),
 ]
 
@@ -89,13 +121,15 @@ STATISTICS = [
     *_served(
         "quantile quantile.scalar nanquantile nanquantile.scalar", batches.of_quantiles, follows_first=True
     ),
-    *_served("histogram.bin_ct _histogramdd_bin_edges _histogramdd_from_bin_cts sparse_sampled_addmm"),
+    *_served("histogram.bin_ct _histogramdd_bin_edges _histogramdd_from_bin_cts"),
+    *_of_several("sparse_sampled_addmm"),
 ]
 
 SAMPLING = [
     *_served("_standard_gamma", around=sampling.positive),
     *_served("_sample_dirichlet", around=sampling.on_the_simplex),
     *_served("_dirichlet_grad _standard_gamma_grad binomial"),
+    *_served("isclose", only=_is_with_a_number, follows_first=True),
 ]
 
 VIEW_AS_COMPLEX = Override("view_as_complex", {torch.bfloat16}, _refuse_view)

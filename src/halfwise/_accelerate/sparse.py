@@ -1,4 +1,4 @@
-"""Sums over a COO tensor's entries in products and additions, where PyTorch adds each entry in half."""
+"""Sums over a COO tensor's entries in an addition, where PyTorch adds each entry in half."""
 
 from typing import Any
 
@@ -6,22 +6,12 @@ from torch import Tensor
 
 from .._backends.operands import check_memory
 from .._internals.aten import stored_entries
-from .._internals.dispatch import without_autocast
-from .._internals.operators import OpOverload
-from . import whole
 
 
 def _are_alike(*tensors: Tensor) -> bool:
     """Whether they have one dtype. It also checks their storages."""
     check_memory(*(part for x in tensors for part in (stored_entries(x) if x.is_sparse else [x])))
     return len({x.dtype for x in tensors}) == 1
-
-
-def product(op: OpOverload, /, *tensors: Tensor, **scales: Any) -> Any:
-    if not _are_alike(*tensors):
-        return None
-    with without_autocast():
-        return op(*whole.widened(list(tensors)), **scales).to(tensors[0].dtype)
 
 
 def add(x: Tensor, other: Any, *, alpha: Any = 1, out: Tensor) -> Tensor | None:

@@ -1,11 +1,9 @@
 """Every ATen operator that `enable()` serves, as one declaration each, and putting them in place."""
 
 import functools
-import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -27,7 +25,6 @@ from . import (
     backward,
     declare,
     elementwise,
-    functional,
     hooks,
     norms,
     products,
@@ -41,7 +38,9 @@ from . import (
     widened,
 )
 from .declare import HALF, HALF_OR_AUTOCAST
+from .functional import Group
 from .override import Form, Function, Out, Override, forms
+from .whole import Widening
 
 # By what computes them, as the manual lists them.
 OVERRIDES = {
@@ -51,7 +50,7 @@ OVERRIDES = {
         declare.product("mv", partial(products.product, Product.MV)),
         declare.product("addmm", partial(products.added, Product.MM)),
         Override("baddbmm", HALF, partial(products.added, Product.BMM), out=Out.PASSED),
-        Override("addmv", HALF, partial(products.added, Product.MV), out=Out.PASSED),
+        declare.product("addmv", partial(products.added, Product.MV)),
         Override("addbmm", HALF, products.addbmm),
     ],
     "the [convolution kernels](#who-computes-a-convolution)": [
@@ -224,9 +223,9 @@ OVERRIDES = {
         Override(
             "_sparse_sparse_matmul",
             HALF,
-            sparse=partial(sparse.product, aten_operator("_sparse_sparse_matmul")),
+            sparse=declare.sparse_product("_sparse_sparse_matmul"),
         ),
-        Override("hspmm", HALF, sparse=partial(sparse.product, aten_operator("hspmm"))),
+        Override("hspmm", HALF, sparse=declare.sparse_product("hspmm")),
         Override("add.out", HALF, sparse.add, backend="SparseCPU"),
     ],
     "PyTorch's float32 or float64 operators, [as a whole](numerics.md#calls-that-are-widened)": [
@@ -249,8 +248,9 @@ OVERRIDES = {
         *declare.as_a_whole("binary_cross_entropy binary_cross_entropy_with_logits margin_ranking_loss"),
         *declare.as_a_whole("hinge_embedding_loss cosine_embedding_loss triplet_margin_loss"),
         *declare.as_a_whole("scatter_reduce.two", declare.is_long_reduction),
-        # In float64, since they cancel, and the precision flags may round the factors of a float32 product.
-        *declare.as_a_whole("cdist linalg_matrix_exp", wide=torch.float64),
+        # In float64, since its terms cancel, and the precision flags may round the factors of a float32 product.
+        *declare.as_a_whole("linalg_matrix_exp", wide=torch.float64),
+        *declare.each_whole("cdist", Widening(around=widened.distances)),
         Override("linspace.out", HALF, partial(widened.spaced, torch.linspace), backend="CPU"),
         Override("logspace.out", HALF, partial(widened.spaced, torch.logspace), backend="CPU"),
         *declare.factories("hamming_window hamming_window.periodic hamming_window.periodic_alpha"),
@@ -277,15 +277,19 @@ OVERRIDES = {
 }
 
 # Served as a whole too. PyTorch writes them in Python.
-FUNCTIONS = {
-    torch.nn.functional: "kl_div gaussian_nll_loss multilabel_soft_margin_loss normalize tanhshrink softsign "
-    "lp_pool1d lp_pool2d lp_pool3d local_response_norm",
-    torch.masked: "sum prod mean var std normalize",
-    torch.Tensor: "__rdiv__",  # `2 / x`
-    torch: "svd_lowrank pca_lowrank lobpcg",
-}
-# Factories that it writes in Python. The other windows call these.
-FACTORIES = {torch.signal.windows: "general_cosine bartlett blackman cosine exponential gaussian kaiser"}
+FUNCTIONS = [
+    Group(
+        torch.nn.functional,
+        "kl_div gaussian_nll_loss multilabel_soft_margin_loss normalize tanhshrink softsign",
+    ),
+    Group(torch.nn.functional, "lp_pool1d lp_pool2d lp_pool3d local_response_norm"),
+    Group(torch.masked, "sum prod mean var std normalize"),
+    Group(torch.Tensor, "__rdiv__"),  # `2 / x`
+    Group(torch, "svd_lowrank pca_lowrank lobpcg", Widening(is_refused=True)),
+    Group(torch, "stft", Widening(whole.is_differentiated)),  # the padding's backward adds
+    # The other windows call these.
+    Group(torch.signal.windows, "general_cosine bartlett blackman cosine exponential gaussian kaiser", None),
+]
 
 is_installed = False
 
@@ -305,12 +309,6 @@ def served() -> dict[OpOverload, tuple[Override, Form]]:
             elif any(form[1:]):
                 found[form.op] = override, form
     return found
-
-
-def _named(functions: Mapping[Any, str]) -> list[Any]:
-    return [
-        inspect.unwrap(getattr(owner, name)) for owner, names in functions.items() for name in names.split()
-    ]
 
 
 @hooks.setting_handlers()
@@ -335,7 +333,8 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
             if handler.function or handler.sparse:
                 hooks.set_handler(op, key, override.dtypes, handler, override.promotes)
     if not is_installed:
-        functional.install(_named(FUNCTIONS), _named(FACTORIES))
+        for group in FUNCTIONS:
+            group.install()
         backward.install()
     _compile_cache.depend_on("enabled", lambda: hooks.active)
     is_installed = True

@@ -16,6 +16,8 @@ from . import pieces, whole
 
 # Pooling windows that overlap no more than this, as in ResNet's 3 × 3 by 2, stay in PyTorch's half kernel.
 _FEW_TERMS = 4
+# Their median is among the points, whatever outliers there are.
+_FEW_POINTS = 9
 
 
 def in_float32(
@@ -29,7 +31,7 @@ def in_float32(
         return None
     kernel, dtype = cpu_kernel(aten_operator(name)), arguments[0].dtype
     tensors = [x for x in (*arguments, *keywords.values()) if isinstance(x, torch.Tensor)]
-    if any(not x.numel() or (x.is_floating_point() and x.dtype is not dtype) for x in tensors):
+    if any(x.is_floating_point() and x.dtype is not dtype for x in tensors):
         return None
     check_storages(*tensors)
     # Without a batch, the first dimension can be one that is summed over, as in `fold`.
@@ -120,6 +122,22 @@ def truncated_quotient(first: Any, second: Any, *, rounding_mode: str | None) ->
         if rounding_mode == "trunc"
         else None
     )
+
+
+def distances(
+    op: OpOverload, dtype: torch.dtype, x: torch.Tensor, y: torch.Tensor, p: float = 2, *mode: Any
+) -> Any:
+    """Euclidean ones come from |x|² − 2xy + |y|², which cancels less about an origin among the points."""
+    if (
+        p == 2
+        and x.dim() == y.dim() > 1
+        and x.numel()
+        and x.shape[:-2] == y.shape[:-2]
+        and x.shape[-1] == y.shape[-1]
+    ):
+        origin = x.detach()[..., :_FEW_POINTS, :].median(-2, keepdim=True).values.nan_to_num(0, 0, 0)
+        x, y = x - origin, y - origin
+    return op(x, y, p, *mode) if has_exact_products() else op(x.double(), y.double(), p, *mode)
 
 
 def rrelu_(x: torch.Tensor, *others: Any, **keywords: Any) -> torch.Tensor | None:

@@ -22,9 +22,11 @@ AFTER_AUTOGRAD: Any = torch._C._after_autograd_keyset
 AFTER_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 # `raw_repr()` of the keys that a BackendSelect kernel gets when every tensor is dense and on the CPU.
 DENSE_CPU_KEYS: int = key_set("CPU", "BackendSelect").raw_repr()
-# The same where some are COO tensors.
+# The same where some are sparse.
 SPARSE_CPU_KEYS = frozenset(
-    key_set("SparseCPU", "BackendSelect", *dense).raw_repr() for dense in ((), ("CPU",))
+    key_set(sparse, "BackendSelect", *dense).raw_repr()
+    for sparse in ("SparseCPU", "SparseCsrCPU")
+    for dense in ((), ("CPU",))
 )
 # Those that an AutogradCPU kernel gets for dense CPU tensors, and those that lead on to no other hook.
 PLAIN_AUTOGRAD_KEYS = frozenset(

@@ -74,7 +74,7 @@ def takes_numbers(op: OpOverload) -> bool:
 
 
 def _inputs(schema: Any) -> list[str]:
-    """Each argument but the `out` ones, such as `Tensor? bias`. Text is many times faster to read than types."""
+    """Each argument but the `out` ones, such as `Tensor? bias`. Text is far faster to read than types."""
     listed = str(schema).partition("(")[2].rpartition(") -> ")[0]
     positional, _, named = listed.partition("*, ")
     kept = [*positional.split(", "), *(each for each in named.split(", ") if "!" not in each)]

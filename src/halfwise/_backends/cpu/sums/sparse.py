@@ -35,7 +35,7 @@ def to_dense(
 
 def _rows(x: torch.Tensor) -> torch.Tensor | None:
     """Each entry's index, with the sparse dimensions flattened. None if there is nothing to sum."""
-    if x.is_coalesced() or not x.sparse_dim():
+    if not x.is_sparse or x.is_coalesced() or not x.sparse_dim():
         return None
     indices, values = stored_entries(x)
     sizes = x.shape[: x.sparse_dim()]
