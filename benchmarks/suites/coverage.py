@@ -67,12 +67,12 @@ FAMILIES = {
         "lstsq": (lambda a: linalg.lstsq(a[:, 1:], a[:, :1]), normal, (4096, 128)),
     },
     "Transforms": {
-        "rfft": (fft.rfft, normal, (1024, 1024)),
+        "rfft": (fft.rfft, normal, (2048, 1024)),
         "rfft of a large batch": (fft.rfft, normal, (16384, 1024)),
         "fft2": (fft.fft2, normal, (64, 256, 256)),
         "stft": (spectrogram, normal, (32, 160_000)),
         "polar": (lambda x: torch.polar(x, x), normal, (1024, 1024)),
-        "Kaiser window": (lambda x: torch.signal.windows.kaiser(1 << 20, dtype=x.dtype), normal, (1,)),
+        "Kaiser window": (lambda x: torch.signal.windows.kaiser(len(x), dtype=x.dtype), normal, (1 << 20,)),
     },
     "Layers and losses": {
         "antialiased resizing": (resized, normal, (16, 3, 512, 512)),

@@ -8,7 +8,7 @@ import random
 import hypothesis
 import torch
 
-from halfwise._accelerate import table
+from halfwise._accelerate import refused, table
 from halfwise._backends.cpu.recurrent.cells import Cell
 from halfwise._internals.operators import has_kernel
 
@@ -59,6 +59,7 @@ ELSEWHERE = {
     "_coalesce": "tests/accelerate/test_sums_others.py",
     "_to_dense": "tests/accelerate/test_sums_others.py",
     "special_zeta.self_scalar": "tests/special/test_enable.py",
+    **dict.fromkeys((override.name for override in refused.ALL), "tests/coverage/test_everything.py"),
 }
 
 

@@ -10,17 +10,29 @@ from halfwise._accelerate.override import Override, forms
 from tests.accelerate.differential import assert_pytorchs_error
 from tests.fresh import run_python
 
+# Not every supported PyTorch has these.
+NEWER = {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"}
 
-def test_the_manual_lists_every_override():
+
+def listed_operators():
     rows = []
     for who, overrides in table.OVERRIDES.items():
         names = dict.fromkeys(override.name.partition(".")[0] for override in overrides)
-        rows.append(f"| {', '.join(f'`{name}`' for name in names)} | {who} |")
-    wanted = "\n".join(["| ATen operator | served by |", "|---|---|", *rows, ""])
-    manual = (Path(__file__).parents[2] / "docs" / "acceleration.md").read_text()
-    assert wanted in manual, f"put this table in docs/acceleration.md:\n{wanted}"
-    for module, names in table.FUNCTIONS.items():
-        assert f"- `{module.__name__}`: {', '.join(f'`{name}`' for name in names.split())}\n" in manual
+        rows.append(f"| {', '.join(f'`{name}`' for name in names if name not in NEWER)} | {who} |")
+    return "\n".join(["| ATen operator | served by |", "|---|---|", *rows, ""])
+
+
+def listed_functions():
+    names = {}
+    for owner, listed, _ in table.FUNCTIONS:
+        names.setdefault(owner.__name__, []).extend(f"`{name}`" for name in listed.split())
+    return "".join(f"- `{owner}`: {', '.join(each)}\n" for owner, each in names.items())
+
+
+@pytest.mark.parametrize("listing", [listed_operators, listed_functions])
+def test_the_manual_lists_every_override(listing):
+    manual = (Path(__file__).parents[2] / "docs" / "coverage.md").read_text()
+    assert listing() in manual, f"put this in docs/coverage.md:\n{listing()}"
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,10 @@ def test_pieces_give_what_the_whole_batch_gives(share, monkeypatch, set_threads)
         pieces, "joined", lambda *arguments: counted.append(joined(*arguments)) or counted[-1]
     )
     for info in refused()[share::SHARES]:
-        for sample in chosen(info.sample_inputs("cpu", torch.float32), 12):
+        # The pieces of a backward pass, too.
+        for sample in chosen(
+            info.sample_inputs("cpu", torch.float32, "pool" in info.name or "_aa" in info.name), 12
+        ):
             function, given = of_sample(info, sample)
             for arguments in (given, tree_map(_batched, given)):
                 found = []
@@ -183,7 +186,7 @@ def test_pieces_give_what_the_whole_batch_gives(share, monkeypatch, set_threads)
     ("function", "shape"),
     [
         (torch.linalg.inv, (16384, 16, 16)),
-        (torch.fft.rfft, (4096, 1024)),
+        (torch.fft.rfft, (5000, 1024)),
         (lambda x: x.quantile(0.5, -1), (4096, 1024)),
     ],
 )

@@ -1,5 +1,8 @@
 """The choices that come with serving a refused operator: tolerances, supports, dtypes and errors."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -253,3 +256,8 @@ def test_an_exported_program_runs(dtype):
 
     x = (torch.eye(3) + 1).to(dtype)
     assert torch.equal(torch.export.export(Solver(), (x,)).module()(x), Solver()(x))
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "spectrogram.py"))
+    assert capsys.readouterr().out == "440 Hz, amplitude 0.80\n1200 Hz, amplitude 0.30\n"

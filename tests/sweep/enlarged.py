@@ -14,7 +14,7 @@ from tests.sweep.judge import Case
 SIZES = (300, 2100, 70_000)
 _MOST_ELEMENTS = 1 << 20
 # These take minutes at the larger sizes.
-_SLOW = re.compile(r"combinations|unbind|tensor_split|to_sparse|index_fill|conv_transpose[23]d|\.bilinear")
+_SLOW = re.compile(r"combinations|unbind|split|to_sparse|index_fill|conv_transpose[23]d|\.bilinear")
 # As (mean, deviation).
 DATA = {
     "centred": (0, 1),

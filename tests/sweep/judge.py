@@ -57,16 +57,25 @@ def positive(shape, generator):
     return torch.rand(shape, generator=generator) + 0.5 if len(shape) else torch.tensor(1024.0)
 
 
-def excess(ours, single, exact, dtype):
+def excess(ours, single, exact, dtype, least_scale=0.0):
     """The largest error over its bound. Only elements whose exact value fits `dtype` count."""
     facts = torch.finfo(dtype)
     fits = (exact.abs() < facts.max * (1 - ULPS * facts.eps)) & single.isfinite()
     if not fits.any():
         return 0.0
     ours, single, exact = (x[fits].double() for x in (ours, single, exact))
-    scale = exact.abs().max().clamp(min=facts.smallest_normal)
+    scale = exact.abs().max().clamp(min=max(facts.smallest_normal, least_scale))
     bound = ULPS * facts.eps * scale + FLOAT32_ERRORS * (single - exact).abs().max()
     return ((ours - exact).abs().nan_to_num(math.inf, math.inf).max() / bound).item()
+
+
+def usual_size(case, dtype, name):
+    """A gradient with one element is a sum of rounded terms, and can cancel by chance. So draw it again."""
+    draws = [
+        lambda shape, _, seed=seed: centred(shape, torch.Generator().manual_seed(seed))
+        for seed in range(1, 5)
+    ]
+    return max(passes(case, torch.float64, dtype, draw)[name].abs().item() for draw in draws)
 
 
 def faults(case, dtype, upstream=positive, wrap=lambda function: function):
@@ -92,4 +101,7 @@ def faults(case, dtype, upstream=positive, wrap=lambda function: function):
     ):
         exact = {name: y for name, y in exact.items() if name.startswith("result")}  # backward starts from ∞
     found = {name: excess(ours[name], single[name], exact[name], dtype) for name in exact}
+    for name in found:
+        if found[name] > 1 and name.startswith("gradient") and exact[name].numel() == 1:
+            found[name] = excess(ours[name], single[name], exact[name], dtype, usual_size(case, dtype, name))
     return [f"{case.name}: {name} is {times:.3g} bounds off" for name, times in found.items() if times > 1]

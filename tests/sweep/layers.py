@@ -167,6 +167,8 @@ def attention():
         yield Case(f"attention padded with {lowest}", attend, tuple(normal(2, 2, 128, 32) for _ in range(3)))
     shape = 1, 2, 300, 32
     uncentred = normal(*shape), normal(*shape, mean=3), normal(*shape, mean=3, deviation=0.1)
+    huge = [normal(2, 2, length, 8, mean=300, deviation=100) for length in (3, 2100, 2100)]
+    yield Case("attention where one key has all the weight", F.scaled_dot_product_attention, tuple(huge))
     yield Case("attention on uncentred values", F.scaled_dot_product_attention, uncentred)
 
 
@@ -235,6 +237,11 @@ def others():
         "a scaled product",
         lambda *operands: torch.addmm(*operands, alpha=1e-3),
         (normal(3), normal(3000, 4, mean=30), weight),
+    )
+    yield Case(
+        "a truncated quotient",
+        lambda a, b: a.div(b, rounding_mode="trunc"),
+        (normal(3000, mean=300, deviation=9).detach(), normal(3000, mean=300, deviation=9).detach()),
     )
     yield Case("prod", torch.prod, (normal(8192, mean=1, deviation=0.01),))
     yield Case("cdist", lambda x: torch.cdist(x, x[:30] + 0), (normal(32, 64, mean=3, deviation=0.1),), False)

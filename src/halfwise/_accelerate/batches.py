@@ -5,6 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from . import pieces
+
+# A complex result is not rounded, so joining its pieces is an extra pass. So few would save no memory either.
+_FEW_PIECES = 4
+
 
 def of_ranks(*ranks: int) -> Callable[..., bool]:
     """For an operator whose first arguments are batches of matrices (2) or of vectors (1)."""
@@ -26,6 +31,8 @@ def transformed(count: int | None) -> Callable[..., bool]:
     """For an FFT, which by default takes the last `count` dimensions, or one for each of its sizes."""
 
     def test(x: Tensor, sizes: Any = None, dims: int | Sequence[int] | None = None, norm: Any = None) -> bool:
+        if x.numel() <= _FEW_PIECES * pieces.ELEMENTS:
+            return False
         if dims is None:
             return x.dim() > (count or len(sizes or x.shape))
         return {0, -x.dim()}.isdisjoint([dims] if isinstance(dims, int) else dims) and x.dim() > 1

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._backends.cpu.pages import prefer_huge_pages
 from .._backends.strides import is_dense
 from .._formats import HALF_DTYPES
 from .._internals.tensors import suggested_format
 from .._sizes import even_block
 
 # Of the inputs in a piece, unless that would leave a thread without an item.
-ELEMENTS = 1 << 19
+ELEMENTS = 1 << 20
 
 
-def items_at_once(tensors: Sequence[Tensor]) -> int:
-    """Of tensors whose first dimension is the batch."""
+def _items_at_once(tensors: Sequence[Tensor]) -> int:
     items, elements = len(tensors[0]), sum(x.numel() for x in tensors)
     most = max(torch.get_num_threads(), ELEMENTS * items // max(elements, 1))
     return even_block(items, most, 1) if items > most else items
@@ -33,8 +33,14 @@ def widened(argument: Any, piece: Any = ..., wide: torch.dtype = torch.float32) 
     return part.to(wide, memory_format=suggested_format(part) if has_gaps else torch.preserve_format)
 
 
-def joined(compute: Callable[[slice], Any], items: int, at_once: int, dtype: torch.dtype) -> Any:
-    """The results of all pieces, with floats rounded to `dtype`. None if they are not item by item."""
+def joined(compute: Callable[[slice], Any], tensors: Sequence[Tensor], dtype: torch.dtype) -> Any:
+    """The results for all pieces of the tensors' first dimension, with floats rounded to `dtype`.
+
+    None if one piece would do, or the results are not item by item.
+    """
+    items, at_once = len(tensors[0]), _items_at_once(tensors)
+    if at_once == items:
+        return None
     results: list[Any] = []
     for first in range(0, items, at_once):
         piece = slice(first, min(first + at_once, items))
@@ -70,4 +76,6 @@ def _for_all(part: Any, items: int, dtype: torch.dtype) -> Tensor | None:
     if _is_absent(part):
         return part.to(dtype)
     item = torch.empty_like(part[0], device="meta")
-    return part.new_empty_strided((items, *item.shape), (item.numel(), *item.stride()), dtype=dtype)
+    result = part.new_empty_strided((items, *item.shape), (item.numel(), *item.stride()), dtype=dtype)
+    prefer_huge_pages(result.data_ptr(), result.nbytes)
+    return result

@@ -65,13 +65,13 @@ _PINV = partial(_pinv, partial(_WITH_TOLERANCE.call, aten_operator("linalg_pinv.
 
 LINEAR_ALGEBRA = [
     *_served("linalg_inv_ex linalg_cholesky_ex cholesky cholesky_inverse", batches.of_ranks(_MATRIX)),
-    *_served("_linalg_det _linalg_slogdet logdet linalg_cond linalg_cond.p_str", batches.of_ranks(_MATRIX)),
+    *_served("linalg_det linalg_slogdet logdet linalg_cond linalg_cond.p_str", batches.of_ranks(_MATRIX)),
     *_served("linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_qr geqrf", batches.of_ranks(_MATRIX)),
     *_served("_linalg_svd _linalg_eigh linalg_eig linalg_eigvals", batches.of_ranks(_MATRIX)),
     *_of_several(
         "cholesky_solve triangular_solve linalg_solve_triangular", batches.of_ranks(_MATRIX, _MATRIX)
     ),
-    *_of_several("_linalg_solve_ex", batches.of_solutions),
+    *_of_several("linalg_solve_ex", batches.of_solutions),
     *_of_several("linalg_lu_solve linalg_ldl_solve ormqr", batches.of_ranks(_MATRIX, _VECTOR, _MATRIX)),
     *_of_several("linalg_householder_product", batches.of_ranks(_MATRIX, _VECTOR)),
     *_served("linalg_vander", batches.of_ranks(_VECTOR)),
@@ -98,17 +98,14 @@ TRANSFORMS = [
     *_served("complex", dtypes={torch.bfloat16}),
 ]
 
+_ANTIALIASED = [f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")]
+_ANTIALIASED = [name for name in _ANTIALIASED if hasattr(torch.ops.aten, name)]
+
 LAYERS = [
+    *map(declare.in_float32, ["avg_pool3d", "avg_pool3d_backward", *_ANTIALIASED]),
     *(
-        declare.in_float32(f"{name}{form}")
-        for name in (
-            "avg_pool3d",
-            "_upsample_bilinear2d_aa",
-            "_upsample_bicubic2d_aa",
-            "_upsample_lanczos2d_aa",
-        )
-        for form in ("", "_backward")
-        if hasattr(torch.ops.aten, name)
+        Override(f"{name}_backward", HALF, partial(widened.resized_backward, f"{name}_backward"))
+        for name in _ANTIALIASED
     ),
     *_served(
         "ctc_loss.IntList ctc_loss.Tensor multi_margin_loss multilabel_margin_loss_forward _pdist_forward"
@@ -133,3 +130,5 @@ SAMPLING = [
 ]
 
 VIEW_AS_COMPLEX = Override("view_as_complex", {torch.bfloat16}, _refuse_view)
+
+ALL = [*LINEAR_ALGEBRA, *TRANSFORMS, *LAYERS, *STATISTICS, *SAMPLING, VIEW_AS_COMPLEX]

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._internals.interception import is_watched
+from .._internals.tensors import is_plain_cpu
+
 
 def positive(op: Any, dtype: torch.dtype, *arguments: Any, **keywords: Any) -> Tensor:
     limits = torch.finfo(dtype)
@@ -19,11 +22,12 @@ def on_the_simplex(op: Any, dtype: torch.dtype, *arguments: Any, **keywords: Any
     if shares.shape[-1] < 2:
         return shares
     shares = shares.clamp(least, most).to(dtype).float()
-    # What rounding lost goes to the largest share. Where that cannot grow, it goes to the next.
-    for place in shares.topk(2).indices.split(1, -1):
+    # What rounding lost goes to the largest share that can take it. Two steps do, as only one can be near 1.
+    for _ in range(2):
         total = shares.sum(-1, keepdim=True)
         lost = (1 - total).where(total.to(dtype) != 1, 0)
-        shares = shares.scatter(
-            -1, place, (shares.gather(-1, place) + lost).clamp(least, most).to(dtype).float()
-        )
+        if is_plain_cpu(lost) and not is_watched() and not lost.any():
+            break
+        share, place = (shares * ((shares < most) | (lost < 0))).max(-1, keepdim=True)
+        shares = shares.scatter(-1, place, (share + lost).clamp(least, most).to(dtype).float())
     return shares

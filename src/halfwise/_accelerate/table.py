@@ -44,7 +44,7 @@ from .whole import Widening
 
 # By what computes them, as the manual lists them.
 OVERRIDES = {
-    "the [product kernels](#who-computes-a-product)": [
+    "the [product kernels](acceleration.md#who-computes-a-product)": [
         declare.product("mm", partial(products.product, Product.MM)),
         declare.product("bmm", partial(products.product, Product.BMM)),
         declare.product("mv", partial(products.product, Product.MV)),
@@ -53,18 +53,18 @@ OVERRIDES = {
         declare.product("addmv", partial(products.added, Product.MV)),
         Override("addbmm", HALF, products.addbmm),
     ],
-    "the [convolution kernels](#who-computes-a-convolution)": [
+    "the [convolution kernels](acceleration.md#who-computes-a-convolution)": [
         Override("_convolution", HALF, convolution.forward),
         Override("convolution_backward", HALF, convolution.backward),
     ],
-    "the [attention kernels](#attention)": [
+    "the [attention kernels](acceleration.md#attention)": [
         Override(
             "scaled_dot_product_attention", HALF, above_autograd=attention.attend, unrecorded=attention.infer
         ),
         Override("_scaled_dot_product_flash_attention_for_cpu", HALF, flash.forward),
         Override("_scaled_dot_product_flash_attention_for_cpu_backward", HALF, flash.backward),
     ],
-    "[a product and one fused pass a step](#recurrent-layers)": [
+    "[a product and one fused pass a step](acceleration.md#recurrent-layers)": [
         declare.on_both_levels(name, partial(recurrent.serve, aten_operator(name)), HALF_OR_AUTOCAST)
         for name in (f"{cell.value}.{form}" for cell in Cell for form in ("input", "data"))
     ],
@@ -248,7 +248,7 @@ OVERRIDES = {
         *declare.as_a_whole("binary_cross_entropy binary_cross_entropy_with_logits margin_ranking_loss"),
         *declare.as_a_whole("hinge_embedding_loss cosine_embedding_loss triplet_margin_loss"),
         *declare.as_a_whole("scatter_reduce.two", declare.is_long_reduction),
-        # In float64, since its terms cancel, and the precision flags may round the factors of a float32 product.
+        # In float64, since it cancels, and the precision flags may round the factors of a float32 product.
         *declare.as_a_whole("linalg_matrix_exp", wide=torch.float64),
         *declare.each_whole("cdist", Widening(around=widened.distances)),
         Override("linspace.out", HALF, partial(widened.spaced, torch.linspace), backend="CPU"),
@@ -260,12 +260,6 @@ OVERRIDES = {
         ),
         *declare.factories("kaiser_window kaiser_window.periodic kaiser_window.beta"),
     ],
-    "linear algebra, in float32": refused.LINEAR_ALGEBRA,
-    "transforms and complex numbers, in float32": refused.TRANSFORMS,
-    "layers and losses, in float32": refused.LAYERS,
-    "statistics and sampled products, in float32": refused.STATISTICS,
-    "random samples, in float32": refused.SAMPLING,
-    "an error that says what to use": [refused.VIEW_AS_COMPLEX],
     "the same, where a derivative is taken": [
         *declare.above_autograd("xlogy.Tensor special_xlog1py"),
         *declare.above_autograd("var.correction std.correction var_mean.correction std_mean.correction"),
@@ -274,6 +268,12 @@ OVERRIDES = {
             "polygamma digamma logaddexp logaddexp2 logcumsumexp asinh atanh erfc exp2 log10"
         ),
     ],
+    "linear algebra, in float32": refused.LINEAR_ALGEBRA,
+    "transforms and complex numbers, in float32": refused.TRANSFORMS,
+    "layers and losses, in float32": refused.LAYERS,
+    "statistics and sampled products, in float32": refused.STATISTICS,
+    "random samples, in float32": refused.SAMPLING,
+    "an error that says what to use": [refused.VIEW_AS_COMPLEX],
 }
 
 # Served as a whole too. PyTorch writes them in Python.

@@ -22,10 +22,14 @@ def _has_full_rank(a: Tensor, eps: float, hermitian: bool) -> Tensor:
     a = a.detach()
     if hermitian:  # only the lower triangle counts
         a = a.tril() + a.tril(-1).mT
-    for dim in (-2, -1) if a.shape[-2] >= a.shape[-1] else (-1, -2):
+    a = (a if a.shape[-2] >= a.shape[-1] else a.mT).double()
+    for dim in (-2, -1):
         a = a / a.abs().amax(dim, keepdim=True).clamp(min=torch.finfo(a.dtype).tiny)
-    values = torch.linalg.svdvals(a)
-    return values[..., -1] > eps * values[..., 0]
+    # Its eigenvalues are the squares of the singular values. Testing them is quicker than finding them.
+    gram = a.mT @ a
+    largest = torch.linalg.matrix_norm(gram @ gram, keepdim=True).sqrt()  # or slightly more
+    identity = torch.eye(gram.shape[-1], dtype=a.dtype, device=a.device)
+    return torch.linalg.cholesky_ex(gram - eps**2 * largest * identity).info == 0
 
 
 def _by_default(

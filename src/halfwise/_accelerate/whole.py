@@ -137,14 +137,13 @@ class Widening(NamedTuple):
         if is_watched() or is_differentiated(*tensors) or not self.batched(*arguments, **keywords):  # type: ignore[misc]
             return None
         cut = tensors[:1] if self.follows_first else tensors
-        items, at_once = len(cut[0]), pieces.items_at_once(cut)
 
         def compute(piece: slice) -> Any:
             parts = (pieces.widened(x, piece if any(x is each for each in cut) else ...) for x in arguments)
             return run(*parts, **{name: widened(x) for name, x in keywords.items()})
 
         try:
-            return pieces.joined(compute, items, at_once, dtype) if at_once < items else None
+            return pieces.joined(compute, cut, dtype)
         except (RuntimeError, IndexError):
             return None  # for the whole call to raise, with the item's place in the whole batch
 

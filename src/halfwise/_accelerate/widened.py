@@ -29,7 +29,20 @@ def in_float32(
     """
     if only and not only(*arguments, **keywords):
         return None
-    kernel, dtype = cpu_kernel(aten_operator(name)), arguments[0].dtype
+    return _by_pieces(cpu_kernel(aten_operator(name)), batched, *arguments, **keywords)
+
+
+def resized_backward(name: str, grad: torch.Tensor, sizes: Any, shape: Sequence[int], *others: Any) -> Any:
+    """As `in_float32`, for a backward pass that is told the input's shape, with its batch."""
+
+    def kernel(part: torch.Tensor) -> torch.Tensor:
+        return cpu_kernel(aten_operator(name))(part, sizes, [len(part), *shape[1:]], *others)
+
+    return _by_pieces(kernel, True, grad) if grad.shape[:1] == tuple(shape[:1]) else None
+
+
+def _by_pieces(kernel: Callable[..., Any], batched: bool, /, *arguments: Any, **keywords: Any) -> Any:
+    dtype = arguments[0].dtype
     tensors = [x for x in (*arguments, *keywords.values()) if isinstance(x, torch.Tensor)]
     if any(x.is_floating_point() and x.dtype is not dtype for x in tensors):
         return None
@@ -42,9 +55,8 @@ def in_float32(
 
     try:
         with without_autocast():
-            if batched and (at_once := pieces.items_at_once(tensors)) < len(tensors[0]):
-                return pieces.joined(compute, len(tensors[0]), at_once, dtype)
-            return whole.rounded(compute(...), dtype)
+            results = pieces.joined(compute, tensors, dtype) if batched else None
+            return whole.rounded(compute(...), dtype) if results is None else results
     except (RuntimeError, IndexError, ValueError):
         return None  # for PyTorch to raise, about the call as it was made
 

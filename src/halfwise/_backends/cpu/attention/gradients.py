@@ -216,7 +216,8 @@ def _weigh(scores: Scores, slopes: Pointer, facts: Pointer, isa: Isa, *, count: 
             factors = softmax.dropout_factors(scores, k, present, isa)
             slope, used = slope * factors, weight * factors
         (weights + k).store(used)
-        slope = weight * scores.job.scale.to(F32) * (slope - delta)
+        # Where one key has all the weight, the difference is only the rounding of two equal sums.
+        slope = select(weight == 1.0, 0.0, weight) * scores.job.scale.to(F32) * (slope - delta)
         (slopes + k).store(slope if present is None else first_lanes(slope, present, 0.0))
     for row in (weights, slopes):
         clear(row + padded(scores.seen, lanes), count - padded(scores.seen, lanes), lanes)

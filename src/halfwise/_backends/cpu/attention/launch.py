@@ -34,7 +34,9 @@ def plan_forward(call: Attention, out_strides: Sizes) -> Plan:
     else:
         dtype, statistics = torch.float32, ((*shape[:3], 2), contiguous_strides((*shape[:3], 2)))
     g, target = call.geometry(out_strides), (isas.current(), torch.get_num_threads())
-    launch = bind_forward(batch, g, statistics[1][:3], call.variant(), few_queries.suits(g), *target)
+    # Backward must find the same scores, to the last bit, so it and this use one kernel's order of sums.
+    few = few_queries.suits(g) and not call.is_wide
+    launch = bind_forward(batch, g, statistics[1][:3], call.variant(), few, *target)
     extents = tuple(0 if x is None else x.itemsize * extent(x.shape, x.stride()) for x in call[:4])
     return Plan(launch, extents, (shape, out_strides, dtype), (*statistics, torch.float32))
 
