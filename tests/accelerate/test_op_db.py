@@ -70,13 +70,14 @@ def test_the_overrides_without_samples_are_tested_elsewhere():
 def assert_invalid_samples_fail_alike(info, dtype):
     """They are float32, and so would pass every override by."""
 
-    def run(sample):
-        first, others, keywords = converted((sample.input, sample.args, sample.kwargs), dtype)
+    def run(sample, wide=False):
+        first, others, keywords = converted((sample.input, sample.args, sample.kwargs), dtype, wide)
         return info(first, *others, **keywords)
 
     for invalid in info.error_inputs("cpu") if info.error_inputs_func else ():
         call = functools.partial(run, invalid.sample_input)
-        stock = outcome(call)
+        if "not implemented for" in str(stock := outcome(call)) and info.name.startswith("histogram"):
+            stock = outcome(functools.partial(call, wide=True))
         with hw.enable(), about(info, invalid.sample_input):
             assert_same_error(outcome(call), stock)
 

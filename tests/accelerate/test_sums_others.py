@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import halfwise as hw
-from halfwise._accelerate import widened
+from halfwise._accelerate import pieces
 from tests.accelerate.differential import assert_pytorchs_error
 from tests.oracle import UNIT_ROUNDOFF, assert_rounded_once, assert_same_bits
 
@@ -84,7 +84,7 @@ def results(function, inputs):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.filterwarnings("ignore:.*(in beta|invariant checks)")
 def test_a_long_sum_is_rounded_once(case, dtype, own_kernels, monkeypatch):
-    monkeypatch.setattr(widened, "_PIECE_ELEMENTS", 1)
+    monkeypatch.setattr(pieces, "ELEMENTS", 1)
     function, *shapes = CASES[case]
     inputs = [(torch.randint(8, 16, shape) / 8).to(dtype) for shape in shapes]
     stock = results(function, inputs)

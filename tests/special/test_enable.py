@@ -142,6 +142,12 @@ def outcome(function, *arguments):
         return repr(error)
 
 def outcomes(dtypes, device="cpu"):
+    numbers, modes = (3, 300, -7, 0.1, 2**40 + 1, True), ("trunc", "floor", None)
+    for dtype, values, number, mode in itertools.product(dtypes, (77, [1, 77, 200]), numbers, modes):
+        x = torch.tensor(values, device=device).to(dtype)
+        for call in ((x, number), (number, x)):
+            yield outcome(lambda *a: torch.div(*a, rounding_mode=mode), *call)
+        yield outcome(lambda x: x.div_(number, rounding_mode=mode), x)
     for dtype, name in itertools.product(dtypes, [*UNARY, *BINARY]):
         function, x = getattr(torch.special, name), torch.tensor([0.3, 2.7, 90], device=device).to(dtype)
         leaf = x.clone().requires_grad_(dtype.is_floating_point)

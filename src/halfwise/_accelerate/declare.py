@@ -64,7 +64,8 @@ def in_place(name: str, functional: str, only: Callable[..., bool], is_served: b
 
 def each_whole(names: str, widening: Widening, dtypes: Set[torch.dtype] = HALF) -> list[Override]:
     functions = {name: partial(widening.call, aten_operator(name)) for name in names.split()}
-    return [Override(name, dtypes, each, each, Out.WHOLE) for name, each in functions.items()]
+    out = Out.WHOLE if widening.is_refused else Out.COPIED
+    return [Override(name, dtypes, each, each, out) for name, each in functions.items()]
 
 
 def as_a_whole(

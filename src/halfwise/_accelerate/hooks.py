@@ -177,7 +177,11 @@ def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, 
     """
     if not all(isinstance(x, torch.Tensor) for x in operands):
         dtype = torch.result_type(*operands)
-        tensors = [x if isinstance(x, torch.Tensor) else dispatch.as_tensor(x) for x in operands]
+        if not (dtype.is_floating_point or dtype.is_complex or keywords.get("rounding_mode")):
+            dtype = torch.get_default_dtype()
+        # A meta kernel takes no CPU tensor as its dividend.
+        device = "meta" if getattr(operands[1], "is_meta", False) else "cpu"
+        tensors = [x if isinstance(x, torch.Tensor) else dispatch.as_tensor(x).to(device) for x in operands]
         is_promoted = torch.result_type(*tensors) is not dtype
         operands = tuple(
             x.to(dtype) if is_promoted and x is not given else x

@@ -68,7 +68,7 @@ def forms(override: Override) -> Iterator[Form]:
         raise ValueError(f"halfwise cannot override {op}: a call such as `x * 2` could not be handed back")
     yield Form(op, below, above, override.sparse)
     # Above autograd, only an elementwise operator can be put in place for the price of a copy.
-    if torch.Tag.pointwise not in op.tags:
+    if torch.Tag.pointwise not in op.tags and override.out is not Out.WHOLE:
         above = None
     by_layout = override, override._replace(function=override.sparse, out=Out.COPIED)
     if override.out is Out.WHOLE:
@@ -106,7 +106,8 @@ def _into(override: Override, op: OpOverload, names: list[str], /, *arguments: A
     if (served := function(*arguments, **keywords)) is None:
         return None
     if override.out is Out.CAST:
-        return write_out(served, *outs)
+        is_input = any(outs[0] is x for x in arguments)  # which must not be resized
+        return None if is_input and outs[0].shape != served.shape else write_out(served, *outs)
     pairs = list(zip(outs, served if isinstance(served, tuple) else (served,), strict=True))
     if any(
         out.dtype is not result.dtype or (out.numel() and out.shape != result.shape) for out, result in pairs

@@ -111,7 +111,6 @@ LAYERS = [
         "ctc_loss.IntList ctc_loss.Tensor multi_margin_loss multilabel_margin_loss_forward _pdist_forward"
     ),
     *_served("rrelu", dtypes={torch.float16}),
-    declare.on_both_levels("rrelu_", widened.rrelu_, frozenset({torch.float16})),
 ]
 
 STATISTICS = [

@@ -327,7 +327,7 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
             handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(
                 below, keys, sparse=on_sparse, large_only=override.large_only
             )
-        if override.out is Out.WHOLE and operators.is_decomposed_by_vmap(op):
+        if above and override.function is override.above_autograd and operators.is_decomposed_by_vmap(op):
             handlers[hooks.IN_VMAP] = hooks.Handler(above, None)
         for key, handler in handlers.items():
             if handler.function or handler.sparse:

@@ -152,11 +152,6 @@ def distances(
     return op(x, y, p, *mode) if has_exact_products() else op(x.double(), y.double(), p, *mode)
 
 
-def rrelu_(x: torch.Tensor, *others: Any, **keywords: Any) -> torch.Tensor | None:
-    result = whole.call(aten_operator("rrelu"), x, *others, **keywords)
-    return None if result is None else x.copy_(result)
-
-
 def made_in_float64(op: OpOverload, /, *arguments: Any, **keywords: Any) -> torch.Tensor:
     """A factory's result, rounded once. PyTorch counts the positions in half."""
     dtype = keywords.pop("dtype", None) or torch.get_default_dtype()

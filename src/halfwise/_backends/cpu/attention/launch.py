@@ -34,9 +34,7 @@ def plan_forward(call: Attention, out_strides: Sizes) -> Plan:
     else:
         dtype, statistics = torch.float32, ((*shape[:3], 2), contiguous_strides((*shape[:3], 2)))
     g, target = call.geometry(out_strides), (isas.current(), torch.get_num_threads())
-    # Backward must find the same scores, to the last bit, so it and this use one kernel's order of sums.
-    few = few_queries.suits(g) and not call.is_wide
-    launch = bind_forward(batch, g, statistics[1][:3], call.variant(), few, *target)
+    launch = bind_forward(batch, g, statistics[1][:3], call.variant(), few_queries.suits(g), *target)
     extents = tuple(0 if x is None else x.itemsize * extent(x.shape, x.stride()) for x in call[:4])
     return Plan(launch, extents, (shape, out_strides, dtype), (*statistics, torch.float32))
 
@@ -51,7 +49,8 @@ def bind_forward(
     threads: int,
 ) -> Launch:
     arguments = (*logsumexp_strides, *g)
-    if few:
+    # In training, backward must find the same scores to the last bit, so both add in the tile's order.
+    if few and not variant.is_wide:
         task_heads, schedule = few_queries.cut(batch, g, threads, isa)
         return few_queries.attend.bind(schedule, arguments, isa, variant, task_heads, g.queries)
     partition, schedule = many_queries.cut(batch, g, threads, isa)
