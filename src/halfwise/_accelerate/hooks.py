@@ -20,6 +20,7 @@ from .._backends.cpu.lines import walk
 from .._containers import tensors_in
 from .._internals import autograd, dispatch, operators
 from .._internals.checkpoint import saved_tensor_hooks
+from .._internals.numbers import with_numbers_as_tensors
 from .._internals.operators import OpOverload
 from .._internals.subclasses import are_plain, are_plain_or_lists, call_plainly, plain
 from .._process import after_exit_handlers
@@ -113,7 +114,7 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
     onward: dict[int, Any] = {}
     types = operators.input_types(op)
     if promotes and types[:2] == ["Tensor"] * 2:
-        hand_back = functools.partial(_with_numbers_as_tensors, hand_back)
+        hand_back = functools.partial(with_numbers_as_tensors, hand_back)
     usual = () if promotes else (torch.Tensor, torch.nn.Parameter)
     is_factory, takes_lists = "Tensor" not in "".join(types), not {"Tensor[]", "Tensor?[]"}.isdisjoint(types)
     dtype_of = _promoted_dtype if promotes else _requested_dtype if is_factory else _first_dtype
@@ -167,27 +168,6 @@ def _requested_dtype(arguments: Any, keywords: dict[str, Any]) -> Any:
         if "out" in keywords
         else keywords.get("dtype") or torch.get_default_dtype()
     )
-
-
-def _with_numbers_as_tensors(hand_back: Function, keys: Any, /, *operands: Any, **keywords: Any) -> Any:
-    """Hand back a call in which a tensor may have become a Python number.
-
-    PyTorch wraps a number in a 0-d tensor that does not count in type promotion, and which reaches Python
-    unwrapped. Where a plain one would count, it gets the dtype of the computation, which gives the same bits.
-    """
-    if not all(isinstance(x, torch.Tensor) for x in operands):
-        dtype = torch.result_type(*operands)
-        if not (dtype.is_floating_point or dtype.is_complex or keywords.get("rounding_mode")):
-            dtype = torch.get_default_dtype()
-        # A meta kernel takes no CPU tensor as its dividend.
-        device = "meta" if getattr(operands[1], "is_meta", False) else "cpu"
-        tensors = [x if isinstance(x, torch.Tensor) else dispatch.as_tensor(x).to(device) for x in operands]
-        is_promoted = torch.result_type(*tensors) is not dtype
-        operands = tuple(
-            x.to(dtype) if is_promoted and x is not given else x
-            for x, given in zip(tensors, operands, strict=True)
-        )
-    return hand_back(keys, *operands, **keywords)
 
 
 def _remove_all() -> None:
