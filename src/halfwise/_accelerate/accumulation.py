@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._backends.cpu.sums import running
+from .._formats import HALF_DTYPES
 from .._internals.interception import is_watched
 from .._internals.tensors import is_ordinary, is_plain_cpu
 
@@ -27,7 +28,7 @@ class Sum:
     def add(self, term: Tensor | None) -> Tensor | None:
         """Returns what autograd is to add in its place."""
         self._left -= 1
-        if term is not None and term.is_cpu:
+        if term is not None and term.dtype in HALF_DTYPES and term.is_cpu:
             if is_ordinary(term):
                 term = self._add_dense(term)
             elif term.is_sparse:

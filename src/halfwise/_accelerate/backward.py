@@ -86,12 +86,12 @@ def _edges(roots: Sequence[Any], inputs: Sequence[Any] | None) -> dict[Any, tupl
 
 
 def _long_sums(edges: dict[Any, tuple[Any, ...]]) -> Iterator[tuple[Any, list[accumulation.Sum | None]]]:
-    """Each node that adds to a long half sum, with the sum that each of its gradients goes to."""
+    """Each node that adds to a long sum that may be half, with the sum that each of its gradients goes to."""
     uses = collections.Counter(itertools.chain.from_iterable(edges.values()))
     sums = {
         edge: accumulation.Sum(count)
         for edge, count in uses.items()
-        if count > accumulation.FEW_TERMS and edge[0] and autograd.gradient_dtype(*edge) in HALF_DTYPES
+        if count > accumulation.FEW_TERMS and edge[0] and autograd.leaf_dtype(edge[0]) in (None, *HALF_DTYPES)
     }
     for node, onward in edges.items() if sums else ():
         if not sums.keys().isdisjoint(onward):

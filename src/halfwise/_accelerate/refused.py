@@ -119,6 +119,7 @@ STATISTICS = [
     ),
     *_served("histogram.bin_ct _histogramdd_bin_edges _histogramdd_from_bin_cts"),
     *_of_several("sparse_sampled_addmm"),
+    *_served("trace"),  # only older releases refuse it
 ]
 
 SAMPLING = [

@@ -34,7 +34,7 @@ _NEEDS: dict[str, Callable[[Any], bool]] = {
 def among(nodes: Iterable[Any]) -> Iterator[Any]:
     for node in nodes:
         needs = _NEEDS.get(type(node).__name__)
-        if needs and autograd.gradient_dtype(node, 0) is torch.float16 and needs(node):
+        if needs and needs(node):
             yield node
 
 
@@ -50,8 +50,10 @@ class _Widening(interception.DispatchMode):
 def enter(name: str, upstream: Sequence[torch.Tensor | None]) -> None:
     """Before a node. If it raises, autograd puts the thread's modes back."""
     grad: Any = upstream[0]
+    if not (is_ordinary(grad) and grad.dtype is torch.float16 and grad.is_cpu):
+        return
     # A product that was recorded with a float32 result could not be differentiated again.
-    if is_ordinary(grad) and grad.is_cpu and not (torch.is_grad_enabled() and _NEEDS[name] is _is_scaled):
+    if not (torch.is_grad_enabled() and _NEEDS[name] is _is_scaled):
         interception.push_mode(_Widening())
 
 

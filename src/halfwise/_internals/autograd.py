@@ -59,9 +59,10 @@ def node_of(start: Any) -> Any:
         return start.grad_fn if isinstance(start, torch.Tensor) else getattr(start, "node", None)
 
 
-def gradient_dtype(node: Any, place: int) -> torch.dtype:
-    """Of a gradient that a node takes."""
-    return node._input_metadata[place].dtype
+def leaf_dtype(node: Any) -> torch.dtype | None:
+    """Of a leaf's node. Any node's `_input_metadata` would tell, but corrupts memory in PyTorch 2.10."""
+    with torch._C.DisableTorchFunction():
+        return node.variable.dtype if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
 def saved_number(node: Any, name: str) -> complex:
