@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
@@ -50,6 +51,7 @@ WAYS = {
     "vmap": torch.vmap(torch.func.grad(reused)),
     "reentrant checkpoint": lambda weight: checkpointed(weight, True),
     "checkpoint": lambda weight: checkpointed(weight, False),
+    "a leaf's edge": lambda weight: torch.autograd.grad(reused(weight), get_gradient_edge(weight))[0],
     "one node": lambda weight: torch.autograd.grad(torch.stack([weight] * USES).float().sum(), weight)[0],
 }
 
@@ -178,3 +180,22 @@ def test_a_nodes_own_hook_and_an_error_leave_no_mode():
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             y.sum().backward()
         assert (x * x).dtype is torch.float16
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "halfwise"])
+def test_compiled_graphs_have_both_corrections(backend, fresh_compiler):
+    def function(weight, x):
+        return reused(weight, 300) + (torch.ones_like(x) / x).float().sum() / 4096
+
+    weight, x = torch.ones(3).bfloat16().requires_grad_(), torch.full((3,), 2.0**-10).half().requires_grad_()
+    with hw.enable():
+        torch.compile(function, backend=backend)(weight, x).backward()
+    assert (weight.grad[0].item(), x.grad[0].item()) == (300, -256)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_nested_tensor_with_many_uses(dtype):
+    x = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], dtype=dtype, requires_grad=True)
+    with hw.enable():
+        sum(x.to_padded_tensor(0).sum() for _ in range(9)).backward()
+    assert x.grad[1].tolist() == [[9] * 3]

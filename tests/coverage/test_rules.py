@@ -61,6 +61,28 @@ def test_small_columns_are_no_rounding_error(transform, dtype):
     assert_near(found.solution[0], torch.tensor([0.01, 50.0]), 2)
 
 
+@pytest.mark.parametrize("spare", [torch.zeros(200), torch.ones(200) / 3], ids=["zero", "dependent"])
+def test_a_spare_column_costs_no_other(spare, dtype):
+    a = torch.stack([torch.ones(200), torch.linspace(0, 8000, 200), spare], 1).to(dtype)
+    b = (500 + 0.1 * a[:, 1].double()).to(dtype)
+    assert torch.linalg.matrix_rank(a) == 2
+    wanted = torch.from_numpy(np.linalg.pinv(a.double().numpy(), 1e-10))
+    assert_near(torch.linalg.pinv(a), wanted, 1)
+    for driver in ("gelsd", "gelsy"):
+        assert_near(torch.linalg.lstsq(a, b, driver=driver).solution, wanted @ b.double(), 1)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_a_trace_with_a_number_is_checked_as_before():
+    assert torch.jit.trace(lambda x: x * 2 // 3, torch.ones(2))(torch.full((2,), 3.0)).tolist() == [2, 2]
+
+
+def test_a_sparse_embedding_that_is_used_twice(dtype):
+    table, rows = torch.nn.Embedding(3, 2, sparse=True, dtype=dtype), torch.tensor([0, 2, 2])
+    (table(rows).sum() + table(rows).sum()).backward()
+    assert table.weight.grad.to_dense()[:, 0].tolist() == [2, 0, 4]
+
+
 def test_a_given_tolerance_is_float32s(dtype):
     a = of_rank(2, 6, 5).to(dtype)
     for given in ({"rtol": 0.0}, {"atol": 1e-9}, {"rtol": torch.tensor(1e-9, dtype=torch.float64)}):
@@ -184,6 +206,15 @@ BEYOND_THE_SAMPLES = {
     "LocalResponseNorm": (lambda x: torch.nn.LocalResponseNorm(2)(x.view(1, 3, 4, 4)),) * 2,
     "LPPool3d": (lambda x: torch.nn.LPPool3d(2, 2)(x.view(1, 3, 4, 4)),) * 2,
     "CSR product": (lambda x: x.to_sparse_csr() @ x[:6],) * 2,
+    "CSR sum": (lambda x: (x.to_sparse_csr() + x.relu().to_sparse_csr()).to_dense(),) * 2,
+    "sparse softmax": (lambda x: torch.sparse.softmax(x.to_sparse(), 1).to_dense(),) * 2,
+    "smm": (lambda x: torch.smm(x.to_sparse(), x[:6]).to_dense(),) * 2,
+    "irfft of two parts": (lambda x: torch.fft.irfft(torch.complex(x, x.flip(0))),) * 2,
+    "quantize": (lambda x: torch.quantize_per_tensor(x, 2**-12, 0, torch.qint32).dequantize(), lambda x: x),
+    "lobpcg": (
+        lambda x: torch.lobpcg(x[:, 0].abs().diag(), 1)[0],
+        lambda x: x[:, 0].abs().max(),
+    ),
     "istft": (
         lambda x: torch.istft(
             torch.stft(x.flatten(), 8, window=x[0, :1].abs().expand(8), return_complex=True),

@@ -4,6 +4,7 @@ Its sum is out of reach, but the terms are not. So this keeps the same sum besid
 then adds their difference to a term. No term is held back, so none can be lost.
 """
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -62,6 +63,8 @@ def _lie_alike(*tensors: Tensor) -> bool:
 
 def corrected(
     sums: Sequence[Sum | None], gradients: Sequence[Tensor | None], upstream: object
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor | None, ...] | None:
     """A node's hook. Each of its gradients goes to the sum in the same place, if there is one."""
-    return tuple(total.add(term) if total else term for total, term in zip(sums, gradients, strict=True))
+    given = tuple(total.add(term) if total else term for total, term in zip(sums, gradients, strict=True))
+    # Autograd checks the sizes of whatever a hook returns, and a nested tensor has none.
+    return None if all(map(operator.is_, given, gradients)) else given

@@ -53,10 +53,9 @@ def _add_hooks(
 
     edges = _edges(roots, inputs)
     for node in wide_nodes.among(edges):
-        after = node.register_hook(own(wide_nodes.leave))
-        handles.append(after)
-        if autograd.is_only_hook(after):  # another would run in float32, and could not return its result
-            handles.append(node.register_prehook(own(functools.partial(wide_nodes.enter, node.name()))))
+        handles.append(node.register_prehook(own(functools.partial(wide_nodes.enter, node.name()))))
+        handles.append(node.register_hook(own(wide_nodes.leave)))
+        autograd.put_first(handles[-1])  # or the node's other hooks would run in float32
     for node, sums in _long_sums(edges):
         handles.append(node.register_hook(own(functools.partial(accumulation.corrected, sums))))
 
@@ -73,8 +72,7 @@ def _edges(roots: Sequence[Any], inputs: Sequence[Any] | None) -> dict[Any, tupl
     """Each node that the pass may run, and where its gradients go. Nothing if the pass starts on a GPU."""
     waiting = [autograd.node_of(root) for root in roots if getattr(root, "is_cpu", True)]
     # No node leads to a later one. A loop that takes a gradient at each step must not walk its whole past.
-    firsts = list(map(autograd.node_of, inputs or ()))
-    oldest = min(map(autograd.node_number, firsts)) if firsts and all(firsts) else 0
+    oldest = min(map(autograd.first_node_number, inputs or ()), default=0)
     edges: dict[Any, tuple[Any, ...]] = {None: ()}
     while waiting:
         if (node := waiting.pop()) not in edges and not (oldest and autograd.node_number(node) < oldest):

@@ -4,6 +4,7 @@ Each gets new code in the same function object. So a name that was imported earl
 knows the function by its identity, such as a subclass's `__torch_function__`, still does.
 """
 
+import copy
 import functools
 import inspect
 import types
@@ -16,35 +17,20 @@ from torch.overrides import has_torch_function
 from .._formats import HALF_DTYPES
 from .._internals.tensors import ORDINARY_TYPES
 from . import hooks
-from .whole import Widening
+from .whole import Widening, widened
 
 
-class Group(NamedTuple):
-    """Functions that are served alike."""
-
-    owner: Any  # a module or a class
-    names: str
-    widening: Widening | None = Widening()  # None for factories
-
-    def install(self) -> None:
-        for name in self.names.split():
-            function = inspect.unwrap(getattr(self.owner, name))
-            if self.widening is None:
-                replace_code(function, _make)
-            else:
-                before_out = [*inspect.signature(function).parameters, "out"].index("out")
-                replace_code(function, _serve, self.widening, before_out)
-
-
-def replace_code(function: Any, serve: Callable[..., Any], *settings: Any) -> None:
-    """Make a function call `serve(original, *settings, ...)`."""
+def replace_code(function: Any, serve: Callable[..., Any]) -> None:
+    """Make a function call `serve(original, ...)`."""
     original = types.FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
     # `inspect` and TorchScript follow `__wrapped__` to the signature and the source.
     functools.update_wrapper(original, function)
     del original.__wrapped__  # type: ignore[attr-defined]
     function.__signature__, function.__wrapped__ = inspect.signature(original), original
-    serving = functools.partial(serve, original, *settings)
+    # How many arguments come before any `out`.
+    vars(original)["before_out"] = [*function.__signature__.parameters, "out"].index("out")
+    serving = functools.partial(serve, original)
     function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_serve": serving}
     function.__code__ = _replacement.__code__.replace(co_name=function.__name__)
 
@@ -54,28 +40,55 @@ def _replacement(*arguments: Any, _serve: Any, **keywords: Any) -> Any:
     return _serve(*arguments, **keywords)
 
 
-def _serve(
-    original: Callable[..., Any], widening: Widening, before_out: int, /, *arguments: Any, **keywords: Any
-) -> Any:
-    """`before_out` arguments come before any `out`."""
-    x: Any = arguments[0] if arguments else keywords.get("input", keywords.get("A"))
+def outside_autocast(*arguments: Any, **keywords: Any) -> bool:
+    """Under autocast, some steps of a function give float32, and so does it."""
+    return not torch.is_autocast_enabled("cpu")
+
+
+def in_float32(widening: Widening) -> Callable[..., Any]:
+    return functools.partial(_as_a_whole, widening)
+
+
+def _is_half(x: Any) -> bool:
     # A handler of `__torch_function__` sees the call as it was made, and then makes it again.
-    is_half = (
-        type(x) in ORDINARY_TYPES and not has_torch_function((x,)) and x.dtype in HALF_DTYPES and x.is_cpu
-    )
-    # Under autocast, some of their steps give float32, and so do they.
-    if is_half and not torch.is_autocast_enabled("cpu") and hooks.is_on(original):
-        has_out = any(each is not None for each in (*arguments[before_out:], keywords.get("out")))
+    return type(x) in ORDINARY_TYPES and not has_torch_function((x,)) and x.dtype in HALF_DTYPES and x.is_cpu
+
+
+def _as_a_whole(widening: Widening, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    x = arguments[0] if arguments else keywords.get("input", keywords.get("A"))
+    if _is_half(x) and hooks.is_on(original):
+        has_out = any(each is not None for each in (*arguments[original.before_out :], keywords.get("out")))
         result = None if has_out else widening.call(original, *arguments, **keywords)
         if result is not None:
             return result
     return original(*arguments, **keywords)
 
 
-def _make(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def made_in_float32(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
     dtype = keywords.get("dtype") or torch.get_default_dtype()
     if dtype in HALF_DTYPES and hooks.is_on(original):
         wide = original(*arguments, **keywords | {"dtype": torch.float32, "requires_grad": False})
         if wide.is_cpu:
             return wide.to(dtype).requires_grad_() if keywords.get("requires_grad") else wide.to(dtype)
     return original(*arguments, **keywords)
+
+
+def of_wide_copy(original: Any, distribution: Any, value: Any) -> Any:
+    """A distribution's method, on a copy that has float32 parameters."""
+    if not (_is_half(distribution.loc) and hooks.is_on(original)):
+        return original(distribution, value)
+    wide = copy.copy(distribution)
+    vars(wide).update({name: widened(getattr(wide, name)) for name in wide.arg_constraints})
+    return original(wide, widened(value)).to(torch.result_type(distribution.loc, value))
+
+
+class Group(NamedTuple):
+    """Functions that are served alike."""
+
+    owner: Any  # a module or a class
+    names: str
+    serve: Callable[..., Any] = in_float32(Widening(outside_autocast))
+
+    def install(self) -> None:
+        for name in self.names.split():
+            replace_code(inspect.unwrap(getattr(self.owner, name)), self.serve)

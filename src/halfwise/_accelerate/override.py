@@ -39,7 +39,7 @@ class Override(NamedTuple):
     above_autograd: Function | None = None
     out: Out = Out.COPIED
     sparse: Function | None = None  # as `function`, for calls with a sparse tensor
-    # The key of the back end whose kernel `function` replaces. It then serves the one overload.
+    # The keys of the back ends whose kernels `function` replaces. It then serves the one overload.
     backend: str | None = None
     # Whether `dtypes` are those of a floating-point result, from two operands of which one may be a number.
     promotes: bool = False

@@ -22,15 +22,16 @@ def _items_at_once(tensors: Sequence[Tensor]) -> int:
     return even_block(items, most, 1) if items > most else items
 
 
-def widened(argument: Any, piece: Any = ..., wide: torch.dtype = torch.float32) -> Any:
+def part_of(argument: Any, piece: Any) -> Any:
+    """A piece of a tensor, widened. Anything else is unchanged."""
     if not isinstance(argument, Tensor):
         return argument
     part = argument[piece] if argument.dim() else argument
     if part.dtype not in HALF_DTYPES:
-        return part
+        return part.to(torch.complex64) if part.dtype is torch.complex32 else part
     # Results follow the memory format that an input suggests, which closing its gaps could change.
     has_gaps = not is_dense(part.shape, part.stride())
-    return part.to(wide, memory_format=suggested_format(part) if has_gaps else torch.preserve_format)
+    return part.to(torch.float32, memory_format=suggested_format(part) if has_gaps else torch.preserve_format)
 
 
 def joined(compute: Callable[[slice], Any], tensors: Sequence[Tensor], dtype: torch.dtype) -> Any:

@@ -13,6 +13,8 @@ from .override import Function, Out, Override
 from .whole import Widening
 
 _MATRIX, _VECTOR = 2, 1
+# `torch.complex` makes complex32 of float16.
+_OR_COMPLEX = HALF | {torch.complex32}
 
 
 def _served(names: str, batched: Any = None, dtypes: Any = HALF, **settings: Any) -> list[Override]:
@@ -26,11 +28,6 @@ def _of_several(names: str, batched: Any = None, **settings: Any) -> list[Overri
 
 def _may_have_half(x: torch.Tensor, *others: Any, **keywords: Any) -> bool:
     return x.dtype in HALF or torch.is_autocast_enabled("cpu")
-
-
-def _is_with_a_number(x: torch.Tensor, other: torch.Tensor, *others: Any, **keywords: Any) -> bool:
-    """As in `GeneralizedPareto`, which compares its parameter with a 0 of the default dtype."""
-    return other.dtype is torch.float32 and not other.dim()
 
 
 def _pinv(half: Function, x: torch.Tensor, **keywords: Any) -> Any:
@@ -91,9 +88,10 @@ TRANSFORMS = [
         each
         for suffix, count in (("", 1), ("2", 2), ("n", None))
         for kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
-        for each in _served(f"fft_{kind}{suffix}", batches.transformed(count))
+        for each in _served(f"fft_{kind}{suffix}", batches.transformed(count), _OR_COMPLEX)
     ),
     *_served("stft stft.center", batches.of_signals, follows_first=True),
+    *_served("istft", dtypes={torch.complex32}, follows_first=True),
     *_of_several("polar"),
     *_served("complex", dtypes={torch.bfloat16}),
 ]
@@ -118,17 +116,21 @@ STATISTICS = [
         "quantile quantile.scalar nanquantile nanquantile.scalar", batches.of_quantiles, follows_first=True
     ),
     *_served("histogram.bin_ct _histogramdd_bin_edges _histogramdd_from_bin_cts"),
-    *_of_several("sparse_sampled_addmm"),
     *_served("trace"),  # only older releases refuse it
+    *_served("quantize_per_tensor quantize_per_tensor_dynamic quantize_per_channel", follows_first=True),
+]
+
+SPARSE = [
+    *_of_several("sparse_sampled_addmm"),
+    *_served("smm sspaddmm _sparse_softmax _sparse_log_softmax"),
 ]
 
 SAMPLING = [
     *_served("_standard_gamma", around=sampling.positive),
     *_served("_sample_dirichlet", around=sampling.on_the_simplex),
     *_served("_dirichlet_grad _standard_gamma_grad binomial"),
-    *_served("isclose", only=_is_with_a_number, follows_first=True),
 ]
 
 VIEW_AS_COMPLEX = Override("view_as_complex", {torch.bfloat16}, _refuse_view)
 
-ALL = [*LINEAR_ALGEBRA, *TRANSFORMS, *LAYERS, *STATISTICS, *SAMPLING, VIEW_AS_COMPLEX]
+ALL = [*LINEAR_ALGEBRA, *TRANSFORMS, *LAYERS, *STATISTICS, *SPARSE, *SAMPLING, VIEW_AS_COMPLEX]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._backends.operands import check_memory
@@ -14,9 +15,23 @@ def _are_alike(*tensors: Tensor) -> bool:
     return len({x.dtype for x in tensors}) == 1
 
 
+def _add_sparse(x: Tensor, other: Tensor, alpha: Any, out: Tensor) -> Tensor | None:
+    """PyTorch refuses compressed tensors, and COO ones with gaps in their values, as a sum's gradient has."""
+    if not x.dtype is other.dtype is out.dtype:
+        return None
+    if x.is_sparse and all(stored_entries(each)[1].is_contiguous() for each in (x, other)):
+        return None
+    total = torch.add(x.float(), other.float(), alpha=alpha).to(x.dtype)
+    return (out if out.is_sparse else out.resize_as_sparse_(total)).copy_(total)
+
+
 def add(x: Tensor, other: Any, *, alpha: Any = 1, out: Tensor) -> Tensor | None:
     """A dense tensor plus repeated entries, as in `SGD`'s step on a sparse embedding."""
-    if not isinstance(other, Tensor) or x.is_sparse or out.is_sparse or not other.is_sparse:
+    if not isinstance(other, Tensor):
+        return None
+    if x.layout is other.layout is out.layout:
+        return _add_sparse(x, other, alpha, out)
+    if x.layout is not torch.strided or out.layout is not torch.strided or not other.is_sparse:
         return None
     if other.is_coalesced() or x.shape != other.shape or type(alpha) not in (int, float):
         return None

@@ -25,6 +25,7 @@ from . import (
     backward,
     declare,
     elementwise,
+    functional,
     hooks,
     norms,
     products,
@@ -38,7 +39,7 @@ from . import (
     widened,
 )
 from .declare import HALF, HALF_OR_AUTOCAST
-from .functional import Group
+from .functional import Group, in_float32, outside_autocast
 from .override import Form, Function, Out, Override, forms
 from .whole import Widening
 
@@ -226,7 +227,7 @@ OVERRIDES = {
             sparse=declare.sparse_product("_sparse_sparse_matmul"),
         ),
         Override("hspmm", HALF, sparse=declare.sparse_product("hspmm")),
-        Override("add.out", HALF, sparse.add, backend="SparseCPU"),
+        Override("add.out", HALF, sparse.add, backend="SparseCPU SparseCsrCPU"),
     ],
     "PyTorch's float32 or float64 operators, [as a whole](numerics.md#calls-that-are-widened)": [
         *declare.as_a_whole(
@@ -271,7 +272,8 @@ OVERRIDES = {
     "linear algebra, in float32": refused.LINEAR_ALGEBRA,
     "transforms and complex numbers, in float32": refused.TRANSFORMS,
     "layers and losses, in float32": refused.LAYERS,
-    "statistics and sampled products, in float32": refused.STATISTICS,
+    "statistics and quantizing, in float32": refused.STATISTICS,
+    "sparse operators, in float32": refused.SPARSE,
     "random samples, in float32": refused.SAMPLING,
     "an error that says what to use": [refused.VIEW_AS_COMPLEX],
 }
@@ -285,10 +287,19 @@ FUNCTIONS = [
     Group(torch.nn.functional, "lp_pool1d lp_pool2d lp_pool3d local_response_norm"),
     Group(torch.masked, "sum prod mean var std normalize"),
     Group(torch.Tensor, "__rdiv__"),  # `2 / x`
-    Group(torch, "svd_lowrank pca_lowrank lobpcg", Widening(is_refused=True)),
-    Group(torch, "stft", Widening(whole.is_differentiated)),  # the padding's backward adds
+    Group(torch, "svd_lowrank pca_lowrank", in_float32(Widening(outside_autocast, is_refused=True))),
+    Group(torch, "lobpcg", in_float32(Widening(is_refused=True))),
+    Group(torch, "stft", in_float32(Widening(whole.is_differentiated))),  # the padding's backward adds
+    # They compare a parameter with a 0 of the default dtype, which raises.
+    Group(
+        torch.distributions.GeneralizedPareto, "log_prob icdf log_survival_function", functional.of_wide_copy
+    ),
     # The other windows call these.
-    Group(torch.signal.windows, "general_cosine bartlett blackman cosine exponential gaussian kaiser", None),
+    Group(
+        torch.signal.windows,
+        "general_cosine bartlett blackman cosine exponential gaussian kaiser",
+        functional.made_in_float32,
+    ),
 ]
 
 is_installed = False
@@ -321,7 +332,7 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
         upper = hooks.Handler(above, None, large_only=override.large_only, unrecorded=unrecorded)
         handlers = {hooks.ABOVE_AUTOGRAD: upper}
         if override.backend:
-            handlers[override.backend] = hooks.Handler(below, None)
+            handlers |= dict.fromkeys(override.backend.split(), hooks.Handler(below, None))
         else:
             keys = None if override.out is Out.WHOLE else dispatch.DENSE_CPU_KEYS
             handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(

@@ -52,6 +52,8 @@ def widened(argument: Any, wide: torch.dtype = torch.float32) -> Any:
     if isinstance(argument, list):
         return [widened(item, wide) for item in argument]
     if isinstance(argument, Tensor):
+        if argument.dtype is torch.complex32:
+            return argument.to(torch.complex64)
         return _widened(argument, wide) if argument.dtype in HALF_DTYPES else argument
     return wide if isinstance(argument, torch.dtype) and argument in HALF_DTYPES else argument
 
@@ -120,6 +122,8 @@ class Widening(NamedTuple):
         """None for a mix of dtypes, which is PyTorch's to promote or refuse, unless autocast has made it."""
         operands = tensors[:1] if self.follows_first else tensors
         dtypes = {x.dtype for x in operands if x.is_floating_point() or x.is_complex()}
+        if self.is_refused and torch.complex32 in dtypes:
+            dtypes = dtypes - {torch.complex32} | {torch.float16}
         asked = {each for each in given if isinstance(each, torch.dtype)}
         if len(dtypes | asked) == 1 and dtypes.issubset(HALF_DTYPES):
             return None if complex in map(type, given) else (dtypes | asked).pop()
@@ -139,7 +143,7 @@ class Widening(NamedTuple):
         cut = tensors[:1] if self.follows_first else tensors
 
         def compute(piece: slice) -> Any:
-            parts = (pieces.widened(x, piece if any(x is each for each in cut) else ...) for x in arguments)
+            parts = (pieces.part_of(x, piece if any(x is each for each in cut) else ...) for x in arguments)
             return run(*parts, **{name: widened(x) for name, x in keywords.items()})
 
         try:

@@ -12,6 +12,7 @@ from .._internals import autograd, checkpoint, interception, operators
 from .._internals.tensors import is_ordinary
 
 _PRODUCTS = ("mm", "bmm", "mv")
+_PRODUCT_NODES = ("AddmmBackward0", "BaddbmmBackward0", "AddbmmBackward0", "AddmvBackward0")
 
 
 def _by_operand(place: int) -> Callable[[Any], bool]:
@@ -26,7 +27,7 @@ def _is_scaled(node: Any) -> bool:
 _NEEDS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("DivBackward0", "DivBackward2", "RemainderBackward1", "FmodBackward1"), _by_operand(1)),
     **dict.fromkeys(("AddcdivBackward0", "LdexpBackward0", "RsqrtBackward0"), bool),
-    **dict.fromkeys(("AddmmBackward0", "BaddbmmBackward0", "AddbmmBackward0", "AddmvBackward0"), _is_scaled),
+    **dict.fromkeys(_PRODUCT_NODES, _is_scaled),
     "PowBackward0": lambda node: autograd.saved_number(node, "exponent").real < 1,
 }
 
@@ -47,16 +48,20 @@ class _Widening(interception.DispatchMode):
         return op(*args, **kwargs or {})
 
 
+# One that lasts: PyTorch 2.10 frees a mode that only its stack holds while it pops it.
+_MODE = _Widening()
+
+
 def enter(name: str, upstream: Sequence[torch.Tensor | None]) -> None:
     """Before a node. If it raises, autograd puts the thread's modes back."""
     grad: Any = upstream[0]
     if not (is_ordinary(grad) and grad.dtype is torch.float16 and grad.is_cpu):
         return
     # A product that was recorded with a float32 result could not be differentiated again.
-    if not (torch.is_grad_enabled() and _NEEDS[name] is _is_scaled):
-        interception.push_mode(_Widening())
+    if not (torch.is_grad_enabled() and name in _PRODUCT_NODES):
+        interception.push_mode(_MODE)
 
 
 def leave(*gradients: object) -> None:
-    if isinstance(interception.innermost_mode(), _Widening):
+    if interception.innermost_mode() is _MODE:
         interception.pop_mode()

@@ -51,7 +51,7 @@ def _by_pieces(kernel: Callable[..., Any], batched: bool, /, *arguments: Any, **
     batched = batched and tensors[0].dim() > 2 and all(x.dim() and len(x) == len(tensors[0]) for x in tensors)
 
     def compute(piece: Any) -> Any:
-        return kernel(*(pieces.widened(x, piece) for x in arguments), **keywords)
+        return kernel(*(pieces.part_of(x, piece) for x in arguments), **keywords)
 
     try:
         with without_autocast():

@@ -59,6 +59,12 @@ def node_of(start: Any) -> Any:
         return start.grad_fn if isinstance(start, torch.Tensor) else getattr(start, "node", None)
 
 
+def first_node_number(start: Any) -> int:
+    """The least number of a node that can lead to a tensor. A leaf's own node has the greatest of all."""
+    node = node_of(start)
+    return 0 if node is None or node_number(node) == 2**64 - 1 else node_number(node)
+
+
 def leaf_dtype(node: Any) -> torch.dtype | None:
     """Of a leaf's node. Any node's `_input_metadata` would tell, but corrupts memory in PyTorch 2.10."""
     with torch._C.DisableTorchFunction():
@@ -69,8 +75,11 @@ def saved_number(node: Any, name: str) -> complex:
     return getattr(node, f"_saved_{name}")
 
 
-def is_only_hook(handle: Any) -> bool:
-    return len(handle.hooks_dict_ref()) == 1
+def put_first(handle: Any) -> None:
+    """Make a hook run before those that were registered earlier. PyTorch ignores `move_to_end`."""
+    hooks = handle.hooks_dict_ref()
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
 
 
 def is_compiled() -> bool:
