@@ -158,6 +158,8 @@ def test_distributions(kind, parameters, dtype):
     }
     _, single = _use(kind, in_dtype(parameters, torch.float32, dtype))
     is_new = isinstance(outcome(lambda: _use(kind, in_dtype(parameters, dtype, dtype))), Exception)
+    if kind is distributions.LKJCholesky and torch.__version__ < "2.11":
+        pytest.skip("its half `randn` gives exact zeros, by which this distribution divides")
     with hw.enable():
         made, ours = _use(kind, in_dtype(parameters, dtype, dtype), validates=is_new)
         assert not is_new or made.support.check(ours[0]).all()

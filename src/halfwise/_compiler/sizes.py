@@ -74,7 +74,8 @@ def _estimate(size: Size) -> Size:
     if size.is_Add or size.is_Mul:
         return size.func(*map(_estimate, size.args))
     # Such as a quotient, whose divisor must not be 0.
-    return size.func(*(typical(x) if x.free_symbols and x.is_integer else _estimate(x) for x in size.args))
+    parts = (typical(x) if x.free_symbols and x.is_integer else _estimate(x) for x in size.args)
+    return size.func(*map(sympy.sympify, parts))
 
 
 def is_provably_dense(shape: Shape, strides: Shape) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from .._internals.compiler import Max, name_of
+from .._internals.compiler import larger, name_of
 from .formulas import Formula, Pieces, Product, Value
 from .sizes import Shape
 
@@ -26,7 +26,7 @@ def _sliced(x: Formula, shape: Shape, dim: int = 0, start: Any = None, end: Any 
     start = start or 0
     if start < 0:
         start += x.shape[dim]
-        start = max(start, 0) if isinstance(start, int) else Max(start, 0)
+        start = max(start, 0) if isinstance(start, int) else larger(start, 0)
     return x.sliced(dim, start, shape[dim], step)
 
 

@@ -4,23 +4,32 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.utils._sympy.functions import Max, Min
+from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
 from .operators import OpOverload
 
-__all__ = ["Max", "Min", "aot_autograd", "decomposition_table", "min_cut_rematerialization_partition"]
+__all__ = ["aot_autograd", "decomposition_table", "min_cut_rematerialization_partition"]
 
 # Takes a tensor, a shape and strides. It raises AssertionError unless every element lies where they say.
 assert_layout: Callable[..., object] = torch._C._dynamo.guards.assert_size_stride
 without_torch_function: Any = torch._C.DisableTorchFunction
 # What a symbolic size's Python source may name.
 SIZE_NAMES = {"math": math, "torch": torch}
+
+
+def larger(*sizes: Any) -> Any:
+    return functions.Max(*map(sympy.sympify, sizes))
+
+
+def smaller(*sizes: Any) -> Any:
+    return functions.Min(*map(sympy.sympify, sizes))
 
 
 def size_source(size: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..._internals.compiler import Max, Min
+from ..._internals.compiler import larger, smaller
 from .. import steps, updates
 from ..formulas import Formula, Pieces, Product, Unsupported, apply, by_pieces, number
 from ..lowering import Lowering, Rule
@@ -148,7 +148,7 @@ def _bound(low: Lowering, index: Any, size: Any) -> Any:
         return slice(index, None).indices(size)[0]
     if isinstance(index, int) and (index == 0 or index >= sys.maxsize):
         return index and size
-    return Min(size, Max(0, _wrapped(low, index, size)))
+    return smaller(size, larger(0, _wrapped(low, index, size)))
 
 
 def _slice_scatter(
