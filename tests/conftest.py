@@ -70,3 +70,4 @@ def set_threads():
 @pytest.fixture
 def fresh_compiler():
     torch.compiler.reset()
+    torch._dynamo.config.assume_static_by_default = True  # PyTorch 2.10 can leave `dynamic=True` set

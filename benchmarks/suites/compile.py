@@ -84,7 +84,7 @@ def compared(children, dtype_name, memory, peers=None):
     for name in names:
         turns = {who: partial(child.apply, Subject.turn, name) for who, child in children.items()}
         turns |= {LLAMA: peers[name]} if peers else {}
-        seconds = timing.interleaved(turns, 3, 0.1, turn=lambda run, *lengths: run())
+        seconds = timing.interleaved(turns, 10 if peers else 3, 0.1, turn=lambda run, *lengths: run())
         cases.append(Case(f"{name}, {dtype_name}", {}, measured=seconds))
     peaks = {who: children[who].apply(Subject.peak_mebibytes) for who in (OURS, INDUCTOR)}
     memory.append(Case(f"{names[0]}, {dtype_name}", {}, measured=peaks))
