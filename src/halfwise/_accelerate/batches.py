@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import pieces
 
-# A complex result is not rounded, so joining its pieces is an extra pass. So few would save no memory either.
+# A complex result is not rounded, so joining its pieces is an extra pass. Fewer would save no memory either.
 _FEW_PIECES = 4
 
 
@@ -31,7 +31,7 @@ def transformed(count: int | None) -> Callable[..., bool]:
     """For an FFT, which by default takes the last `count` dimensions, or one for each of its sizes."""
 
     def test(x: Tensor, sizes: Any = None, dims: int | Sequence[int] | None = None, norm: Any = None) -> bool:
-        if x.numel() <= _FEW_PIECES * pieces.ELEMENTS:
+        if x.numel() < _FEW_PIECES * pieces.ELEMENTS:
             return False
         if dims is None:
             return x.dim() > (count or len(sizes or x.shape))
