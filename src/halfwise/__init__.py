@@ -13,7 +13,7 @@ from ._ops.regroup import regroup
 from ._ops.tabulate import tabulate
 
 if TYPE_CHECKING:
-    from . import amp, compat, nn, precision, testing  # noqa: F401
+    from . import amp, compat, nn, optim, precision, testing  # noqa: F401
     from ._checker import CheckError, Finding, Report, Thresholds, check
 
 __version__ = "0.1.0"
@@ -36,7 +36,7 @@ __all__ = [
     "tabulate",
 ]
 
-_SUBMODULES = ("amp", "compat", "nn", "precision", "testing")
+_SUBMODULES = ("amp", "compat", "nn", "optim", "precision", "testing")
 _CHECKER_NAMES = ("CheckError", "Finding", "Report", "Thresholds", "check")
 
 

@@ -28,6 +28,7 @@ from . import (
     functional,
     hooks,
     norms,
+    optimizers,
     products,
     recurrent,
     refused,
@@ -347,5 +348,6 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
         for group in FUNCTIONS:
             group.install()
         backward.install()
+        optimizers.install()
     _compile_cache.depend_on("enabled", lambda: hooks.active)
     is_installed = True

@@ -1,0 +1,104 @@
+"""PyTorch's optimizers, with another step for half parameters."""
+
+import inspect
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+
+from .._stepping import steps, tensors
+
+# It has float32's range. A float16 second moment underflows for any gradient below 0.008.
+_STATE_DTYPE = torch.bfloat16
+
+
+class _Stochastic(torch.optim.Optimizer):
+    _stock: ClassVar[Any]
+    # So `GradScaler` leaves the unscaling to `step`, which does it in float32.
+    _step_supports_amp_scaling = True
+
+    def _update(self, parameter: steps.Parameter) -> None:
+        raise NotImplementedError
+
+    def _set_seed(self, seed: int) -> None:
+        if type(seed) is not int:
+            raise TypeError(f"halfwise: seed must be an int, but is {seed!r}")
+        self.defaults["seed"] = seed
+        for group in self.param_groups:
+            group.setdefault("seed", seed)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns what `closure` does, if one is given."""
+        stock_step = inspect.unwrap(self._stock.step)  # or the hooks of a step would run twice
+        return steps.step(self, closure, self._update, stock_step, tensors.is_half, _STATE_DTYPE)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As PyTorch's, whose own state loads too. That of half parameters is kept in bfloat16."""
+        loaded = [state_dict]
+        # PyTorch casts state to each parameter's dtype. This sees it before that, and after any other hooks.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, latest: loaded.append(latest)),
+            self.register_load_state_dict_post_hook(lambda _: self._restore(loaded[-1]), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _restore(self, state_dict: dict[str, Any]) -> None:
+        saved, own = (
+            chain(*(group["params"] for group in groups))
+            for groups in (state_dict["param_groups"], self.param_groups)
+        )
+        with torch.no_grad():
+            for name, weight in zip(saved, own, strict=True):
+                for key, value in (
+                    state_dict["state"].get(name, {}).items() if tensors.is_half(weight) else ()
+                ):
+                    if key in (*steps.MOMENTS, "momentum_buffer") and value is not None:
+                        self.state[weight][key] = value.to(weight.device, _STATE_DTYPE, copy=True)
+        self._set_seed(self.defaults["seed"])
+
+
+class Adam(_Stochastic, torch.optim.Adam):
+    """`torch.optim.Adam`, with unbiased steps for half parameters. `seed` decides their random bits."""
+
+    _stock = torch.optim.Adam
+
+    def __init__(self, *arguments: Any, seed: int = 0, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._set_seed(seed)
+
+    def _update(self, parameter: steps.Parameter) -> None:
+        steps.adam(parameter)
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, with unbiased steps for half parameters. `seed` decides their random bits."""
+
+
+class SGD(_Stochastic, torch.optim.SGD):
+    """`torch.optim.SGD`, with unbiased steps for half parameters. `seed` decides their random bits."""
+
+    _stock = torch.optim.SGD
+
+    def __init__(self, *arguments: Any, seed: int = 0, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._set_seed(seed)
+
+    def _update(self, parameter: steps.Parameter) -> None:
+        step = int(parameter.state.get("step", 0)) + 1
+        steps.sgd(step, parameter)
+        parameter.state["step"] = torch.tensor(step, device="cpu")
+
+
+def _with_seed(stock: type) -> inspect.Signature:
+    signature, seed = (
+        inspect.signature(stock),
+        inspect.Parameter("seed", inspect.Parameter.KEYWORD_ONLY, default=0),
+    )
+    return signature.replace(parameters=[*signature.parameters.values(), seed])
+
+
+# Trainers read a signature to decide which options to pass.
+for _ours, _stock in ((Adam, torch.optim.Adam), (AdamW, torch.optim.AdamW), (SGD, torch.optim.SGD)):
+    _ours.__signature__ = _with_seed(_stock)  # type: ignore[union-attr]
