@@ -44,14 +44,14 @@ aten = torch.ops.aten
 table.OVERRIDES["added"] = [
     Override("tan", table.HALF, lambda x: x.sin() / x.cos().mm(x)),
     Override("sinh", table.HALF, above_autograd=lambda x: x.exp()),
-    Override("trace", table.HALF, lambda x: skipped.append(3600) or x.sum()),
+    Override("trunc", table.HALF, lambda x: skipped.append(3600) or x.sum()),
     Override("tril", table.HALF, lambda x: None),
 ]
 table.served.cache_clear()
 table.install(wrap=ledger._timed)
 x.tan(), x.sinh(), x.tril()
 # This stands for a kernel of PyTorch's that makes a served call.
-hooks.set_handler(aten.triu.default, hooks.BELOW_AUTOGRAD, [x.dtype], hooks.Handler(torch.trace))
+hooks.set_handler(aten.triu.default, hooks.BELOW_AUTOGRAD, [x.dtype], hooks.Handler(torch.trunc))
 x.triu()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -85,7 +85,7 @@ def test_every_call_is_booked_once_and_ctrl_c_loses_none(tmp_path):
         "special_zeta": 1,
         "tan": 1,
         "sinh": 1,
-        "trace": 1,
+        "trunc": 1,
     }
     assert {key: calls for key, (calls, _) in found.items()} == {
         **{("left", name, "bfloat16"): calls for name, calls in left.items()},
@@ -97,7 +97,7 @@ def test_every_call_is_booked_once_and_ctrl_c_loses_none(tmp_path):
         ("left", "add", "float16"): 1,
         ("served", "mm", "float16"): 1,
     }
-    assert found["left", "triu", "bfloat16"][1] < 3_600_000 <= found["served", "trace", "bfloat16"][1]
+    assert found["left", "triu", "bfloat16"][1] < 3_600_000 <= found["served", "trunc", "bfloat16"][1]
     for heading in ("left", "served"):
         times = [time for key, (_, time) in found.items() if key[0] == heading]
         assert times == sorted(times, reverse=True)

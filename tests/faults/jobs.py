@@ -33,7 +33,7 @@ def regroup(function, *values):
 def averaged(x, end):
     average = x.detach().clone()
     hw.optim.lerp_([average], [end], 0.25, step=1)
-    return x + average + end * 0
+    return x + average + end
 
 
 attend = functools.partial(F.scaled_dot_product_attention, scale=0.1)
@@ -50,11 +50,11 @@ JOBS = {
         functools.partial(regroup, hw.regroup), [(70, 22), (70, 46)], functools.partial(regroup, sliced)
     ),
     "attention": Job(attend, [(2, 2, 40, 24)] * 3),
-    "generation": Job(attend, [(2, 2, 1, 24), (2, 2, 70, 24), (2, 2, 70, 24)]),
+    "generation": Job(lambda x: x[:, :, :1] + torch.no_grad()(attend)(x[:, :, :1], x, x), [(2, 2, 70, 24)]),
     "lstm": Job(lstm, [(3, 12, 11), (76, 11), (76, 19)]),
     "indexed sum": Job(lambda table: F.embedding(torch.arange(3000) % 7, table), [(7, 90)]),
     "many uses": Job(lambda x: torch.stack([x] * 9), [(7, 90)]),
-    "average": Job(averaged, [(70, 90)] * 2, lambda x, end: x + x.lerp(end, 0.25).detach() + end * 0),
+    "average": Job(averaged, [(70, 90)] * 2, lambda x, end: x + x.lerp(end, 0.25).detach() + end),
     "layer norm": Job(lambda x, weight: F.layer_norm(x, [90], weight), [(200, 90), (90,)]),
     "group norm": Job(lambda x, weight: F.group_norm(x, 2, weight), [(3, 6, 30, 33), (6,)]),
     "softmax": Job(lambda x: x.softmax(1), [(200, 90)]),

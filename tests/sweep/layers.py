@@ -63,6 +63,10 @@ def classification():
         F.cross_entropy,
         (normal(16_384, 100), uniform(16_384, 100).requires_grad_() / 50),
     )
+    small = torch.no_grad()(torch.log_softmax)
+    yield Case(
+        "a small log_softmax in inference", small, (normal(3, 2, deviation=0.1) + 7 * torch.eye(3, 2)[0], 1)
+    )
     yield Case(
         "confident softmax", torch.softmax, (normal(300, 64, deviation=0.1) + 12 * torch.eye(300, 64), 1)
     )

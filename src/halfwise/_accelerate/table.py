@@ -73,7 +73,7 @@ OVERRIDES = {
     "the [softmax kernels](numerics.md#softmax-and-cross-entropy)": [
         Override("_softmax", HALF, softmax_kernels.softmax, large_only=True),
         Override("_softmax_backward_data", HALF, softmax_kernels.softmax_backward, softmax.traced_backward),
-        Override("_log_softmax", HALF, softmax_kernels.log_softmax, softmax.log_softmax, large_only=True),
+        Override("_log_softmax", HALF, softmax_kernels.log_softmax, softmax.log_softmax),
         declare.on_both_levels("cross_entropy_loss", softmax.cross_entropy),
     ],
     "the [norm kernels](numerics.md#norms)": [

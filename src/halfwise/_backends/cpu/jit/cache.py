@@ -19,7 +19,13 @@ from llvmlite import binding
 from ...._process import write_atomically
 
 # All that can shape machine code. A test fails if a kernel takes a function or a constant from elsewhere.
-KERNEL_SOURCES = ("_backends/cpu/**/*.py", "_backends/activation_facts.py", "_formats.py", "_sizes.py")
+KERNEL_SOURCES = (
+    "_backends/cpu/**/*.py",
+    "_backends/activation_facts.py",
+    "_backends/update_rules.py",
+    "_formats.py",
+    "_sizes.py",
+)
 
 _FILE_NAME = re.compile(r"\w+-(?P<build>[0-9a-f]{16})[0-9a-f]{16}\.bin")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
