@@ -139,10 +139,10 @@ def test_a_foreign_tensor_gets_pytorchs_own_answer(kind, name):
 
     for tensors, spoilt, _ in spoilt_in_turn(name, FOREIGN[kind]):
         stock = outcome(lambda: tree_leaves(CALLS[name].function(*spoilt)))  # noqa: B023
-        ours = outcome(lambda: run(name, spoilt))  # noqa: B023
+        results = []
+        ours = outcome(lambda: results.extend(run(name, spoilt)) or results)  # noqa: B023
         if kind in ("sparse", "csr") and isinstance(stock, type) and not isinstance(ours, type):
-            expected = exact(name, tensors)  # before a call in place changes them again
-            assert_right(run(name, spoilt), expected)  # a product that only float32 has
+            assert_right(results, exact(name, tensors))  # a product that only float32 has
         elif (kind, stock) == ("csr", NotImplementedError):
             assert issubclass(ours, RuntimeError)  # that one, or what float32 meets after the product
         else:
