@@ -21,7 +21,7 @@ exhaustive: $(VENV)/.dev
 	HALFWISE_EXHAUSTIVE=1 $(BIN)/pytest tests/special/test_rounding.py
 
 sweep: $(VENV)/.dev
-	HALFWISE_SWEEP=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/sweep
+	HALFWISE_SWEEP=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/sweep tests/coverage
 
 # In one process, since a test may hold 9 GB.
 scale: $(VENV)/.dev

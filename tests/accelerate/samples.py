@@ -50,7 +50,7 @@ ELSEWHERE = {
     },
     **dict.fromkeys(
         (
-            *("_sparse_sparse_matmul", "hspmm", "add.out", "affine_grid_generator"),
+            *("_sparse_sparse_matmul", "hspmm", "add.out", "affine_grid_generator", "_weight_norm"),
             *(override.name for override, _ in table.served().values() if "_window" in override.name),
         ),
         "tests/sweep/layers.py",

@@ -84,6 +84,10 @@ def test_indexed_sums_under_inductor(name, mode):
     assert assert_right(cases, torch.float16, lambda function: mode()(compiler("inductor")(function))) == 1
 
 
+def test_weight_norm_under_inductor():
+    assert assert_right(layers.cases(layers.norms)[-1:], torch.float16, compiler("inductor")) == 1
+
+
 @pytest.mark.parametrize(
     "wrong",
     [

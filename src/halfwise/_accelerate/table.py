@@ -190,7 +190,7 @@ OVERRIDES = {
     ],
     "float32 operators, in what `torch.compile` traces": [
         *declare.above_autograd("index_put", traced_sums.accumulates),
-        *declare.above_autograd("scatter_add", whole.is_traced),
+        *declare.above_autograd("scatter_add _weight_norm", whole.is_traced),
         declare.in_place("index_put_", "index_put", traced_sums.accumulates, is_served=True),
         declare.in_place("index_add_", "index_add", traced_sums.adds_float16, is_served=True),
         *declare.above_autograd("put", traced_sums.accumulates),
