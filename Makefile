@@ -30,7 +30,7 @@ scale: $(VENV)/.dev
 installs: $(VENV)/.dev
 	HALFWISE_INSTALLS=1 $(BIN)/pytest tests/install
 
-bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton $(if $(filter compile,$(or $(SUITES),$(DEVICE:cpu=compile))),llama)
+bench: $(VENV)/.bench $(VENV)/.peers $(VENV)/.triton $(if $(filter compile,$(or $(SUITES),$(DEVICE:cpu=compile))),llama)
 	$(BIN)/python -m benchmarks --record --device $(DEVICE) $(SUITES)
 
 bench-avx2:
@@ -61,6 +61,10 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) --editable ".[bench]"
 	touch $@
 
 # A GPU build of torch brings its own Triton, under another name on ROCm, which must not be overwritten.

@@ -30,12 +30,13 @@ def measure(suite, pattern, gpu=None):
         rows = []
         result = {"title": table.title, "targets": table.targets, "mean_targets": table.mean_targets}
         result |= {"unit": table.unit} if table.unit else {}
+        result |= {"more_is_better": True} if table.more_is_better else {}
         print(f"\n{table.title}", flush=True)
         for case in table.cases:
             seconds = case.measured or interleaved(case.contenders, case.seconds, case.warm_up)
             rounded = {name: float(f"{value:.4g}") for name, value in seconds.items()}
             rows.append({"name": case.name, "flops": case.flops, "seconds": rounded})
-            print(report.progress_line(rows[-1], table.targets, table.unit), flush=True)
+            print(report.progress_line(rows[-1], result), flush=True)
         yield {**result, "rows": rows}
 
 

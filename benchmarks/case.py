@@ -42,5 +42,5 @@ class Table:
     targets: dict[str, float] = field(default_factory=dict)
     # The same for the geometric mean of the rows.
     mean_targets: dict[str, float] = field(default_factory=dict)
-    # Of each row's `measured`, if that is not a time. Less is better.
-    unit: str = ""
+    unit: str = ""  # of each row's `measured`, if that is not a time
+    more_is_better: bool = False  # then a ratio is ours over the peer's

@@ -22,8 +22,9 @@ def duration(seconds):
     return f"{seconds * scale:.3g} {unit}" if seconds * scale < 999 else f"{seconds * scale:.0f} {unit}"
 
 
-def ratios(row):
-    return {peer: seconds / row["seconds"][OURS] for peer, seconds in row["seconds"].items() if peer != OURS}
+def ratios(row, table):
+    figures, power = row["seconds"], -1 if table.get("more_is_better") else 1
+    return {peer: (figure / figures[OURS]) ** power for peer, figure in figures.items() if peer != OURS}
 
 
 def _ratio_text(ratio, target):
@@ -38,22 +39,26 @@ def _our_text(row, unit):
     return duration(seconds) + (f", {row['flops'] / seconds / 1e9:.0f} GFLOP/s" if row["flops"] else "")
 
 
-def progress_line(row, targets, unit):
+def progress_line(row, table):
+    targets, unit = table["targets"], table.get("unit")
     peers = "  ".join(
-        f"{peer} {_ratio_text(ratio, targets.get(peer))}" for peer, ratio in ratios(row).items()
+        f"{peer} {_ratio_text(ratio, targets.get(peer))}" for peer, ratio in ratios(row, table).items()
     )
     return f"  {row['name']:<40} {_our_text(row, unit):<24} {peers}"
 
 
 def _markdown(table):
-    all_ratios = [ratios(row) for row in table["rows"]]
+    all_ratios = [ratios(row, table) for row in table["rows"]]
     peers = list(dict.fromkeys(peer for row in all_ratios for peer in row))
 
     def line(name, ours, values, targets):
         cells = [_ratio_text(values[peer], targets.get(peer)) if peer in values else "" for peer in peers]
         return "| " + " | ".join([name, ours, *cells]) + " |"
 
-    lines = [f"### {table['title']}", "", "| " + " | ".join(["", OURS, *peers]) + " |"]
+    lines = [f"### {table['title']}", ""]
+    if table.get("more_is_better"):
+        lines += ["More is better here, so a ratio is halfwise's figure over the peer's.", ""]
+    lines.append("| " + " | ".join(["", OURS, *peers]) + " |")
     lines.append("|---|" + "--:|" * (1 + len(peers)))
     for row, values in zip(table["rows"], all_ratios, strict=True):
         lines.append(line(row["name"], _our_text(row, table.get("unit")), values, table["targets"]))

@@ -10,7 +10,7 @@ from halfwise._backends.update_rules import Numbers, Rule
 from tests.guarded import guarded
 from tests.oracle import assert_same_bits
 
-NUMBERS = Numbers(0.01, -0.5, 0.1, 0.001, 0.9, 0.1, 0.99, 0.01, 1.5, 2.0, 1e-8)
+NUMBERS = Numbers(0.01, -0.5, 0.1, 0.001, 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8)
 # Each with the number of its state's tensors.
 RULES = [(Rule("adam"), 2), (Rule("adam", True, has_float16_squares=True), 3), (Rule("sgd", True, True), 1)]
 
@@ -24,7 +24,7 @@ def test_the_kernel_gives_the_plain_versions_bits(rule, count, isa, dtype, set_t
         drawn[3:] = [x.abs() for x in drawn[3:]]
         drawn[1][-3:] = torch.tensor([torch.inf, torch.nan, 0])[-length:]
         ours = [guarded(x, side) for x in drawn]
-        kernel.update(rule, NUMBERS, 0xDEADBEEF, ours)
+        kernel.prepare(rule, NUMBERS, 0xDEADBEEF, ours)()
         reference.update(rule, NUMBERS, 0xDEADBEEF, drawn)
         for pair in zip(ours, drawn, strict=True):
             assert_same_bits(*pair)

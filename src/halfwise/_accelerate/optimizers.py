@@ -53,33 +53,40 @@ def _is_ours(weight: Tensor) -> bool:
     return weight.is_cpu and tensors.is_half(weight)
 
 
-def _step(update: Any, original: Any, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+def _step(prepare: Any, original: Any, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
     if hooks.active:
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 if weight.dtype in HALF_DTYPES and weight.is_cpu:
                     serve = torch.compiler.disable(_serve) if torch.compiler.is_compiling() else _serve
-                    return serve(update, original, optimizer, closure)
+                    return serve(prepare, original, optimizer, closure)
     return original(optimizer, closure)
 
 
-def _serve(update: Any, original: Any, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+def _serve(prepare: Any, original: Any, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
     record = _records.setdefault(optimizer, _Record())
     record.steps += 1
-    return steps.step(optimizer, closure, partial(update, record), original, _is_ours)
+    return steps.step(optimizer, closure, partial(prepare, record), original, _is_ours)
 
 
 hide_from_dynamo(_serve)
 
 
-def _sgd(record: _Record, parameter: steps.Parameter) -> None:
-    steps.sgd(record.steps, parameter)  # its state has no place for a count
+def _sgd(record: _Record, parameter: steps.Parameter) -> tensors.Update:
+    return steps.sgd(record.steps, parameter)  # its state has no place for a count
 
 
-def _adam(record: _Record, parameter: steps.Parameter) -> None:
-    steps.adam(parameter)
+def _adam(record: _Record, parameter: steps.Parameter) -> tensors.Update:
+    update = steps.adam(parameter)
+    if parameter.state["exp_avg_sq"].dtype is torch.float16 and record.steps.bit_count() == 1:
+        return partial(_update_and_test_squares, update, record, parameter)
+    return update
+
+
+def _update_and_test_squares(update: tensors.Update, record: _Record, parameter: steps.Parameter) -> None:
+    update()
     squares = parameter.state["exp_avg_sq"]
-    if squares.dtype is torch.float16 and not record.has_warned and record.steps.bit_count() == 1:
+    if not record.has_warned:
         places = _places_with_gradients(parameter.weight)
         values, limits = tensors.local(squares).take(places), torch.finfo(torch.float16)
         if (

@@ -33,9 +33,9 @@ class Numbers(NamedTuple):
     gain: float = 1.0  # the gradient's share in the first moment
     square_momentum: float = 0.0
     square_gain: float = 1.0
-    root_scale: float = 1.0  # it corrects the bias of the second moment's root
-    moment_scale: float = 1.0  # and of the first moment. Adam's `rate` has this factor too
-    eps: float = 0.0
+    # The first moment's correction for bias over that of the second's root. Adam's `rate` includes it.
+    correction: float = 1.0
+    eps: float = 0.0  # over the root's correction
 
 
 class Rule(NamedTuple):
@@ -70,10 +70,10 @@ class Rule(NamedTuple):
         mean = mean * numbers.momentum + grad * numbers.gain
         squares = [square * numbers.square_momentum + grad * grad * numbers.square_gain]
         squares += [functions.maximum(squares[0], each) for each in largest]
-        root = functions.sqrt(squares[-1]) * numbers.root_scale
+        root = functions.sqrt(squares[-1])
         if self.has_float16_squares:
             # A square that has underflowed says only that it is small, so the step is kept within the rate.
-            least = functions.maximum(mean, -mean) * numbers.moment_scale
+            least = functions.maximum(mean, -mean) * numbers.correction
             root = functions.where(squares[-1] < _FLOAT16.tiny, functions.maximum(root, least), root)
             squares = [functions.where(each > _FLOAT16.max, _FLOAT16.max, each) for each in squares]
         return [mean / (root + numbers.eps), mean, *squares]

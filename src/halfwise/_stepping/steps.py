@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._backends.update_rules import Numbers, Rule
 from . import tensors
+from .tensors import Update
 
 Group = dict[str, Any]
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -35,7 +37,7 @@ class Parameter(NamedTuple):
         return torch.zeros_like(self.weight, dtype=self.state_dtype)
 
 
-def adam(parameter: Parameter) -> None:
+def adam(parameter: Parameter) -> Update:
     weight, _, group, state, grad_scale, _ = parameter
     grad: Any = weight.grad
     if grad.is_sparse:
@@ -48,26 +50,17 @@ def adam(parameter: Parameter) -> None:
     step = int(state["step"]) + 1
     rate, decay, first, second = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
     penalty, shrinkage = (0.0, rate * decay) if group["decoupled_weight_decay"] else (decay, 0.0)
-    corrections = 1 / math.sqrt(1 - second**step), 1 / (1 - first**step)
+    root_bias = math.sqrt(1 - second**step)
+    correction, decays = root_bias / (1 - first**step), (first, 1 - first, second, 1 - second)
     numbers = Numbers(
-        rate * corrections[1],
-        grad_scale,
-        penalty,
-        shrinkage,
-        first,
-        1 - first,
-        second,
-        1 - second,
-        *corrections,
-        group["eps"],
+        rate * correction, grad_scale, penalty, shrinkage, *decays, correction, group["eps"] * root_bias
     )
     moments = [state[name] for name in names]
     rule = Rule("adam", penalty != 0, has_float16_squares=moments[1].dtype is torch.float16)
-    tensors.update(rule, numbers, parameter.key(step), weight, grad, moments)
-    state["step"] += 1
+    return tensors.prepare(rule, numbers, parameter.key(step), weight, grad, moments)
 
 
-def sgd(step: int, parameter: Parameter) -> None:
+def sgd(step: int, parameter: Parameter) -> Update:
     weight, _, group, state, grad_scale, _ = parameter
     grad: Any = weight.grad
     rate, penalty, momentum = (float(group[name]) for name in ("lr", "weight_decay", "momentum"))
@@ -75,14 +68,16 @@ def sgd(step: int, parameter: Parameter) -> None:
     gain = 1.0 if velocity is None else 1 - group["dampening"]
     numbers = Numbers(rate, grad_scale, penalty, momentum=momentum, gain=gain)
     if grad.is_sparse and (velocity is None or velocity.is_sparse):
-        return _sparse_sgd(parameter, numbers, step)
+        if penalty:
+            raise RuntimeError("halfwise: SGD with weight decay does not support sparse gradients")
+        return partial(_sparse_sgd, parameter, numbers, step)
     if momentum and (velocity is None or velocity.is_sparse):
         velocity = state["momentum_buffer"] = (
             parameter.new_state() if velocity is None else velocity.to_dense()
         )
     rule = Rule("sgd", penalty != 0, group["nesterov"])
     velocities: Any = [velocity] if momentum else []
-    tensors.update(
+    return tensors.prepare(
         rule, numbers, parameter.key(step), weight, grad.to_dense() if grad.is_sparse else grad, velocities
     )
 
@@ -90,8 +85,6 @@ def sgd(step: int, parameter: Parameter) -> None:
 def _sparse_sgd(parameter: Parameter, numbers: Numbers, step: int) -> None:
     """Only the rows that have a gradient or a velocity are touched."""
     weight, _, group, state, _, state_dtype = parameter
-    if numbers.penalty:
-        raise RuntimeError("halfwise: SGD with weight decay does not support sparse gradients")
     direction = grad = (weight.grad.float() * numbers.grad_scale).coalesce()  # type: ignore[union-attr]
     if numbers.momentum:
         velocity = state.get("momentum_buffer")
@@ -103,19 +96,19 @@ def _sparse_sgd(parameter: Parameter, numbers: Numbers, step: int) -> None:
         state["momentum_buffer"] = velocity.to(state_dtype)
         direction = (grad + velocity * numbers.momentum).coalesce() if group["nesterov"] else velocity
     rows = weight[places := tuple(direction.indices())]
-    tensors.update(Rule("sgd"), Numbers(numbers.rate), parameter.key(step), rows, direction.values())
+    tensors.prepare(Rule("sgd"), Numbers(numbers.rate), parameter.key(step), rows, direction.values())()
     weight[places] = rows
 
 
 def step(
     optimizer: Optimizer,
     closure: Callable[[], Any] | None,
-    update: Callable[[Parameter], None],
+    prepare: Callable[[Parameter], Update],
     stock_step: Callable[[Optimizer], Any],
     takes: Callable[[Tensor], bool],
     state_dtype: torch.dtype | None = None,
 ) -> Any:
-    """`takes` says which parameters `update` gets. By default their state has their own dtype."""
+    """`takes` says which parameters `prepare` gets. By default their state has their own dtype."""
     with torch.enable_grad():
         loss = closure() if closure else None
     scale, found_inf = (getattr(optimizer, name, None) for name in _SCALER_NAMES)
@@ -123,6 +116,7 @@ def step(
         return loss
     unscale, place = 1.0 if scale is None else 1 / float(scale), 0
     left: list[Group] = []
+    taken: list[Parameter] = []
     with torch.no_grad():
         for group in optimizer.param_groups:
             left.append(group | {"params": []})
@@ -130,14 +124,21 @@ def step(
             for weight in group["params"]:
                 if weight.grad is not None and not group["differentiable"] and takes(weight):
                     state = optimizer.state.get(weight, {})
-                    update(Parameter(weight, place, group, state, grad_scale, state_dtype or weight.dtype))
-                    if state:
-                        optimizer.state[weight] = state
+                    taken.append(
+                        Parameter(weight, place, group, state, grad_scale, state_dtype or weight.dtype)
+                    )
                 elif weight.grad is not None:
                     left[-1]["params"].append(weight)
                     if scale is not None:
                         weight.grad *= unscale
                 place += 1
+        for update in [*map(prepare, taken)]:
+            update()
+        for parameter in taken:
+            if "step" in parameter.state:
+                parameter.state["step"] += 1
+            if parameter.state:
+                optimizer.state[parameter.weight] = parameter.state
     if left := [group for group in left if group["params"]]:
         with _only(optimizer, left), torch.set_grad_enabled(optimizer.defaults["differentiable"]):
             stock_step(optimizer)

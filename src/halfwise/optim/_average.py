@@ -1,12 +1,13 @@
 """A moving average of weights."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .._backends.update_rules import Numbers, Rule
-from .._stepping.tensors import is_half, key_of, update
+from .._stepping.tensors import is_half, key_of, prepare
 
 # So that an average's bits are not those of an optimizer at the same step.
 _SEED = -1
@@ -33,10 +34,18 @@ def lerp_(
                 f"has shape {list(end.shape)} on {end.device}"
             )
     share, step = float(weight), int(step)
-    for place, (x, end) in enumerate(zip(tensors, ends, strict=True)):
-        if is_half(x):
-            update(Rule("lerp"), Numbers(share), key_of(_SEED, step, place), x, end)
-        elif x.is_floating_point() or x.is_complex():
-            x.lerp_(end.to(x.dtype), share)
-        else:
-            x.copy_(end)
+    updates = [
+        prepare(Rule("lerp"), Numbers(share), key_of(_SEED, step, place), x, end)
+        if is_half(x)
+        else partial(_move, x, end, share)
+        for place, (x, end) in enumerate(zip(tensors, ends, strict=True))
+    ]
+    for update in updates:
+        update()
+
+
+def _move(x: Tensor, end: Tensor, share: float) -> None:
+    if x.is_floating_point() or x.is_complex():
+        x.lerp_(end.to(x.dtype), share)
+    else:
+        x.copy_(end)

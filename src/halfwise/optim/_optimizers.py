@@ -18,7 +18,7 @@ class _Stochastic(torch.optim.Optimizer):
     # So `GradScaler` leaves the unscaling to `step`, which does it in float32.
     _step_supports_amp_scaling = True
 
-    def _update(self, parameter: steps.Parameter) -> None:
+    def _prepare(self, parameter: steps.Parameter) -> tensors.Update:
         raise NotImplementedError
 
     def _set_seed(self, seed: int) -> None:
@@ -32,7 +32,7 @@ class _Stochastic(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` does, if one is given."""
         stock_step = inspect.unwrap(self._stock.step)  # or the hooks of a step would run twice
-        return steps.step(self, closure, self._update, stock_step, tensors.is_half, _STATE_DTYPE)
+        return steps.step(self, closure, self._prepare, stock_step, tensors.is_half, _STATE_DTYPE)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As PyTorch's, whose own state loads too. That of half parameters is kept in bfloat16."""
@@ -68,8 +68,8 @@ class Adam(_Stochastic, torch.optim.Adam):
         super().__init__(*arguments, **keywords)
         self._set_seed(seed)
 
-    def _update(self, parameter: steps.Parameter) -> None:
-        steps.adam(parameter)
+    def _prepare(self, parameter: steps.Parameter) -> tensors.Update:
+        return steps.adam(parameter)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -85,10 +85,10 @@ class SGD(_Stochastic, torch.optim.SGD):
         super().__init__(*arguments, **keywords)
         self._set_seed(seed)
 
-    def _update(self, parameter: steps.Parameter) -> None:
-        step = int(parameter.state.get("step", 0)) + 1
-        steps.sgd(step, parameter)
-        parameter.state["step"] = torch.tensor(step, device="cpu")
+    def _prepare(self, parameter: steps.Parameter) -> tensors.Update:
+        if "step" not in parameter.state:
+            parameter.state["step"] = torch.tensor(0, device="cpu")
+        return steps.sgd(int(parameter.state["step"]) + 1, parameter)
 
 
 def _with_seed(stock: type) -> inspect.Signature:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 # Twice the usual huge page, so that a whole one lies inside wherever the tensor starts.
 _LARGE_BYTES = 4 << 20
+# From this size on, glibc's allocator never reuses memory, so that every page is fresh.
+ALWAYS_FRESH_BYTES = 32 << 20
 
 _MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)  # only Linux has it
 

@@ -1,7 +1,7 @@
 """An optimizer's step in one pass, with stochastic rounding. `reference/update.py` gives the same bits."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -32,7 +32,10 @@ from .jit import (
 )
 from .lines.walk import Line, Step
 
-_TASK_ELEMENTS = 1 << 16
+# About 30 µs of work, and few enough tasks that each is a long stretch of memory.
+_LEAST_TASK_ELEMENTS, _TASKS_PER_THREAD = 1 << 15, 8
+# Elements. The arithmetic fills the processor's window, so it would not run ahead to the next loads.
+_PREFETCH_DISTANCE = 512
 _FUNCTIONS = Functions(functools.partial(intrinsic, "sqrt"), maximum, select)
 
 
@@ -47,18 +50,18 @@ class _Tensors(NamedTuple):
 
 class _Size(NamedTuple):
     length: int
+    piece: int
 
 
 def _random_bits(step: Step, key: Value) -> Value:
     """16 for each element. Two neighbours share one word."""
-    width, is_paired = step.lanes.width, step.lanes.is_paired
-    pairs = lane_numbers(width // 2) + (step.place >> 1).to(I32) if is_paired else step.places() >> 1
-    words = pairs + key
+    width = step.lanes.width
+    words = lane_numbers(width // 2) + ((step.place >> 1).to(I32) + key)
     for shift, factor in MIXING:
         words = (words ^ (words >> shift)) * factor
-    if is_paired:
+    if step.lanes.is_paired:
         return shuffle(words & 0xFFFF, range(width), words >> 16)
-    return select((lane_numbers(width) & 1) == 0, words & 0xFFFF, words >> 16)
+    return words.reinterpret(I16).to(I32)
 
 
 def _rounded(x: Value, dtype: torch.dtype, bits: Value, nan_may_carry: bool) -> Value:
@@ -93,9 +96,12 @@ def update_weights(
     starts = job.weight, job.source, job.state_0, job.state_1, job.state_2
     weight, source, *state = map(Pointer, starts, dtypes)
     numbers = SimpleNamespace(**{name: getattr(job, name).to(F32) for name in Numbers._fields})
-    key, first = job.key.to(I32), task * _TASK_ELEMENTS
+    key, first = job.key.to(I32), task * job.piece
     row = Line.row(job.length, isa, dtypes[0])
-    for step in row._replace(first=first, stop=minimum(first + _TASK_ELEMENTS, job.length)).steps():
+    for step in row._replace(first=first, stop=minimum(first + job.piece, job.length)).steps():
+        for each in (weight, source, *state):
+            for line in range(0, step.lanes.width, each.per_line):
+                (each + step.offset + (line + _PREFETCH_DISTANCE)).prefetch()
         results = rule(numbers, _FUNCTIONS, *map(step.load, (weight, source, *state)))
         # All take the same bits. Each is still unbiased, and a ratio of two moments gains by it.
         bits = _random_bits(step, key)
@@ -105,16 +111,18 @@ def update_weights(
 
 @functools.lru_cache(maxsize=256)
 def _plan(length: int, rule: Rule, dtypes: tuple[torch.dtype, ...], isa: Isa, threads: int) -> Launch:
-    tasks = ceil_div(length, _TASK_ELEMENTS)
-    return update_weights.bind(Schedule(tasks, min(tasks, threads)), [length], isa, rule, dtypes)
+    piece = _LEAST_TASK_ELEMENTS * ceil_div(length, _LEAST_TASK_ELEMENTS * _TASKS_PER_THREAD * threads)
+    tasks = ceil_div(length, piece)
+    return update_weights.bind(Schedule(tasks, min(tasks, threads)), [length, piece], isa, rule, dtypes)
 
 
-def update(rule: Rule, numbers: Numbers, key: int, tensors: Sequence[torch.Tensor]) -> None:
+def prepare(rule: Rule, numbers: Numbers, key: int, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
     """The weight, the source and the state are not empty, and have one shape and strides, without gaps."""
     weight, source, *state = tensors
     weight_at, *state_at = (address_to_write(x, x.nbytes) for x in (weight, *state))
     launch = _plan(
         weight.numel(), rule, tuple(x.dtype for x in tensors), isas.current(), torch.get_num_threads()
     )
-    launch.run(weight_at, address(source, source.nbytes), *state_at, *[0] * (3 - len(state)), key, *numbers)
+    arguments = weight_at, address(source, source.nbytes), *state_at, *[0] * (3 - len(state)), key, *numbers
     torch.autograd.graph.increment_version([weight, *state])
+    return lambda held=tensors: launch.run(*arguments)  # type: ignore[misc]

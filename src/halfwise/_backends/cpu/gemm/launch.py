@@ -1,6 +1,7 @@
 """Running a product. Everything that follows from shapes and strides is worked out once, as a plan."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...operands import address, address_to_write
 from ...strides import contiguous_strides, extent
 from .. import isa
 from ..jit import Launch
+from ..pages import ALWAYS_FRESH_BYTES, prefer_huge_pages
 from . import route
 from .arguments import Geometry, Order, Variant
 from .blocked import blocked
@@ -31,6 +33,7 @@ class Plan:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # of a new output
     extents: tuple[int, ...]  # in bytes, of A, B, the addend and the output
+    is_huge: bool  # the output
 
     def run(self, a: int, b: int, out: int, addend: int) -> None:
         """A B + addend, on checked addresses."""
@@ -78,6 +81,8 @@ def product(
     if out is None:
         out = empty_on_cpu(plan.shape, plan.strides, dtype)
         out_at = out.data_ptr()
+        if plan.is_huge:
+            prefer_huge_pages(out_at, out.nbytes)
     else:
         read = [(a_at, a_bytes), (b_at, b_bytes)]
         # In place is safe: each element of the addend is read just before that element is written.
@@ -129,7 +134,8 @@ def plan_product(
     variant = Variant(dtype, dtype, dtype, route.a_order(geometry), route.b_order(geometry), activation)
     extents = tuple(0 if x is None else x.dtype.itemsize * extent(x.shape, x.strides) for x in layouts)
     launch = bind(chosen, geometry, variant, target, threads)
-    return Plan(launch, transposed, shape, contiguous_strides(shape), extents)
+    is_huge = math.prod(shape) * dtype.itemsize >= ALWAYS_FRESH_BYTES
+    return Plan(launch, transposed, shape, contiguous_strides(shape), extents, is_huge)
 
 
 def bind(

@@ -5,10 +5,18 @@ import torch
 from ...._internals.aten import BAG_BACKWARD
 from ...._internals.dispatch import cpu_kernel
 from ...operands import check_storages
+from ..pages import ALWAYS_FRESH_BYTES, prefer_huge_pages
 from .indexing import INDEX_DTYPES
 from .rows import Combine, add_rows, all_below, are_rows, can_sort
 
 _SUM, _MEAN, _MAX = range(3)
+
+
+def _zeros(grad: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    table = grad.new_empty(rows, columns)
+    if table.nbytes >= ALWAYS_FRESH_BYTES:
+        prefer_huge_pages(table.data_ptr(), table.nbytes)
+    return table.zero_()
 
 
 def embedding_backward(
@@ -22,7 +30,7 @@ def embedding_backward(
     check_storages(grad, indices)
     if not are_rows(indices, rows):
         return None
-    table = grad.new_zeros(rows, columns)
+    table = _zeros(grad, rows, columns)
     combine = Combine.MEAN if scale_grad_by_freq else Combine.ADD
     add_rows(table[None], grad.reshape(1, -1, columns), indices, combine=combine, skipped_row=padding_idx)
     return table
@@ -63,7 +71,7 @@ def bag_backward(
         scale = bag_sizes.clamp(min=1).float().reciprocal_().index_select(0, bags)
     if scale_grad_by_freq:
         scale = _shares(indices, rows) * scale
-    table = grad.new_zeros(rows, grad.shape[1])
+    table = _zeros(grad, rows, grad.shape[1])
     combine = Combine.MEAN if scale_grad_by_freq else Combine.ADD
     add_rows(
         table[None], grad[None], indices, combine=combine, scale=scale, picks=bags, skipped_row=padding_idx
@@ -99,6 +107,6 @@ def _max_backward(
     if not (grad.numel() and can_sort(grad.numel(), rows * columns) and all_below(winners, rows)):
         return None
     elements = torch.arange(columns, device="cpu").add(winners, alpha=columns)
-    table = grad.new_zeros(rows, columns)
+    table = _zeros(grad, rows, columns)
     add_rows(table.view(1, -1, 1), grad.reshape(1, -1, 1), elements)
     return table
