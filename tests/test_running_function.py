@@ -14,8 +14,10 @@ def running():
     found = functions.outermost_call(frames)
     if found is None:
         return None
-    name, caller = found
-    return name, next(frame.f_code.co_name for frame in frames[caller:] if frame.f_globals is globals())
+    function, caller = found
+    return function.__name__, next(
+        frame.f_code.co_name for frame in frames[caller:] if frame.f_globals is globals()
+    )
 
 
 class Plain(Function):

@@ -36,7 +36,7 @@ def no_half_kernel():
 @fault("unsupported", "aten.linalg_cholesky_ex", "float16")
 def no_half_factorisation():
     def target(x):
-        gram = x @ x.T + torch.eye(4)
+        gram = x @ x.T + torch.eye(4, dtype=x.dtype)
         return torch.linalg.cholesky(gram)  # cause
 
     return target, torch.randn(4, 4)
@@ -213,7 +213,7 @@ def filled_mask():
     return target, torch.randn(8, 8)
 
 
-@fault("overflow", "aten.mul", "float16")
+@fault("overflow", "aten.mul", "float16", half_default=True)
 def added_mask():
     def target(x):
         mask = torch.ones(8, 8).triu(1) * -1e9  # cause
@@ -230,7 +230,7 @@ def mask_as_an_input():
 @fault("overflow", "torch.tensor", "float16")
 def large_constant():
     def target(x):
-        floor = torch.tensor(-1e9)  # cause
+        floor = torch.tensor(-1e9, dtype=x.dtype)  # cause
         return x.where(x > 0, floor).softmax(-1)
 
     return target, torch.randn(8, 8)
@@ -306,7 +306,7 @@ def log_of_softmax():
 def gradients_flushed():
     def target(x):
         y = x.tanh() * 1e-4  # cause
-        return (y + 1) * 1e-4
+        return (y + x.detach()) * 1e-4
 
     return target, torch.randn(64)
 
@@ -349,7 +349,7 @@ def rotary_positions():
 @fault("precision", "aten.add", "bfloat16", backward=False)
 def running_sum_stalls():
     def target(x):
-        total = torch.zeros(())
+        total = x.new_zeros(())
         for term in x:
             total = total + term  # cause
         return total
@@ -433,7 +433,7 @@ def embedding_of_few_tokens():
 
 @fault("precision", "aten.addbmm", "bfloat16", backward=False)
 def sum_of_many_products():
-    return lambda a, b: torch.addbmm(torch.zeros(4, 4), a, b), tuple(torch.rand(2, 1024, 4, 4))  # cause
+    return lambda a, b: torch.addbmm(a.new_zeros(4, 4), a, b), tuple(torch.rand(2, 1024, 4, 4))  # cause
 
 
 @fault("underflow", "aten._softmax", "float16")
@@ -480,7 +480,7 @@ def one_row_cancels():
 @fault("precision", "aten.cos", "float16")
 def sine_and_cosine_of_one_angle():
     def target(steps):
-        angles = steps[:, None] * torch.rand(16)
+        angles = steps[:, None] * torch.rand(16, dtype=steps.dtype)
         cosine = angles.cos()  # cause
         return cosine, angles.sin()
 
@@ -537,3 +537,113 @@ def a_weight_that_a_loop_uses_at_every_step():
         return torch.stack([row * weight for row in x])  # cause
 
     return target, (torch.ones(400, 2), torch.ones(2, requires_grad=True))
+
+
+@fault("dtype-mismatch", "aten.addmm", "float16", module="Linear")
+def a_new_tensor_has_the_default_dtype():
+    linear = nn.Linear(8, 8)
+    return lambda x: linear(x + torch.ones(4, 8)), torch.randn(4, 8)  # cause
+
+
+@fault("autocast", "aten.mm", "autocast-bfloat16")
+def a_weight_changes_inside_the_block():
+    def target(x, weight):
+        first = x @ weight
+        with torch.no_grad():
+            weight += 1
+        return first.detach() + x @ weight  # cause
+
+    return target, (torch.randn(4, 8), nn.Parameter(torch.randn(8, 8)))
+
+
+@fault("precision", "aten.add", "cuda-autocast-bfloat16", "backward", loss_fn=torch.sum)
+def a_cached_weight_is_used_at_every_step():
+    def target(x, weight):
+        return torch.stack([row @ weight for row in x])  # cause
+
+    return target, (torch.ones(400, 1, 2), nn.Parameter(torch.ones(2, 2)))
+
+
+@fault("overflow", "aten._to_copy", "cuda-autocast-bfloat16", module="RNN", backward=False)
+def cudnn_runs_recurrent_layers_in_float16():
+    layer = nn.RNN(4, 4, nonlinearity="relu")
+    return lambda x: layer(x)[0], 1e5 * torch.rand(3, 2, 4)  # cause
+
+
+@fault("precision", "aten.sigmoid", "bfloat16")
+def ranked_after_a_sigmoid():
+    return lambda logits: logits.sigmoid().argsort(descending=True), torch.tensor([7.0, 8, 9, 10])  # cause
+
+
+@fault("precision", "aten.sigmoid", "bfloat16")
+def a_few_confident_detections_tie():
+    logits = torch.cat([torch.linspace(7, 11, 8), torch.randn(500) - 2])
+    return lambda logits: logits.sigmoid().topk(3).indices.tolist(), logits  # cause
+
+
+@fault("precision", "aten.addmm", "bfloat16", module="Linear")
+def a_rerankers_scores_tie():
+    head = nn.Linear(16, 1)
+    head.bias.data.fill_(-11)
+    passages = torch.randn(24, 16) / 6
+    passages[0] = 40 * head.weight.detach()[0]  # the one that is relevant
+    return lambda x: head(x), passages  # cause
+
+
+@fault("precision", "aten.add", "bfloat16")
+def a_router_with_a_large_bias():
+    def target(x, experts):
+        scores = x + 512  # cause
+        return experts[scores.topk(2).indices].sum(1)
+
+    return target, (torch.randn(32, 8), torch.randn(8, 16))
+
+
+@fault("precision", "aten.mul", "bfloat16")
+def timesteps_from_a_fraction():
+    return lambda t: (t * 1000).long(), torch.rand(64)  # cause
+
+
+@fault("precision", "aten.add", "bfloat16")
+def a_small_signal_on_an_offset():
+    def target(anomaly):
+        kelvin = anomaly + 288  # cause
+        return kelvin * 2
+
+    return target, torch.randn(8, 32)
+
+
+@fault("precision", "aten.add", "bfloat16")
+def a_small_step_from_a_large_state():
+    return lambda state: state + 1e-3 * state.sin(), 10 * torch.randn(8, 32)  # cause
+
+
+@fault("underflow", "aten.pow", "float16", backward=False)
+def one_quiet_sample():
+    def target(x):
+        power = x.pow(2).mean(-1, keepdim=True)  # cause
+        return x * torch.rsqrt(power)
+
+    x = torch.randn(4096, 32)
+    x[7] *= 2.8e-4 / x[7].square().mean().sqrt()
+    return target, x
+
+
+@fault("precision", "aten.embedding_dense_backward", "bfloat16", "backward", loss_fn=torch.sum)
+def one_frequent_token_among_many():
+    ids = torch.cat([torch.zeros(400).long(), torch.arange(1, 4000).repeat(40)])
+    return lambda table: F.embedding(ids, table), torch.randn(4000, 2)  # cause
+
+
+@fault("precision", "aten.grid_sampler_2d_backward", "bfloat16", "backward")
+def sampling_positions():
+    image, grid = torch.randn(1, 3, 16, 16), 2 * torch.rand(1, 16, 16, 2) - 1
+    return lambda x, at: F.grid_sample(x, at, align_corners=False), (image, grid)  # cause
+
+
+@fault("precision", "aten.mm", "bfloat16", "backward")
+def a_cast_that_cuts_the_graph():
+    def target(x, weight):
+        return x @ (weight if x.itemsize > 2 else weight.data)  # cause
+
+    return target, (torch.randn(4, 8), torch.randn(8, 8))

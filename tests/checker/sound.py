@@ -78,7 +78,7 @@ def causal_attention():
 
 @sound
 def infinite_mask():
-    return lambda x: (x @ x.mT / 4 + torch.full((16, 16), -math.inf).triu(1)).softmax(-1) @ x, torch.randn(
+    return lambda x: (x @ x.mT / 4 + torch.full_like(x, -math.inf).triu(1)).softmax(-1) @ x, torch.randn(
         16, 16
     )
 
@@ -86,7 +86,7 @@ def infinite_mask():
 @sound
 def least_value_as_a_mask():
     def target(x):
-        mask = torch.full((16, 16), torch.finfo(x.dtype).min).triu(1)
+        mask = x.new_full((16, 16), torch.finfo(x.dtype).min).triu(1)
         return (x @ x.T - 20 + mask + mask).softmax(-1) @ x
 
     return target, torch.randn(16, 4) / 2
@@ -230,3 +230,40 @@ def gradient_penalty():
 @sound
 def mask_as_an_output():
     return lambda x: x.masked_fill(x < 0, torch.finfo(x.dtype).min), torch.randn(16)
+
+
+@sound
+def sorting_many_near_ties():
+    return lambda x: ((2 * x).sort().indices, x.view(50, 40).argmax(1), x.sigmoid() > 0.5), torch.randn(2000)
+
+
+@sound
+def scores_that_tie_only_by_chance():
+    return lambda x: x.sigmoid(), torch.randn(1000)
+
+
+@sound
+def a_refusal_that_the_target_catches():
+    def target(x):
+        try:
+            return torch.special.bessel_j0(x.detach())
+        except RuntimeError:
+            return torch.special.bessel_j0(x.detach().float())
+
+    return target, torch.randn(64)
+
+
+@sound
+def a_weight_changes_between_two_blocks():
+    def target(x, weight):
+        first = x @ weight
+        weight.data += 1
+        torch.clear_autocast_cache()
+        return first.detach() + x @ weight
+
+    return target, (torch.randn(4, 8), nn.Parameter(torch.randn(8, 8)))
+
+
+@sound
+def an_input_that_requires_a_gradient_is_written():
+    return torch.relu_, torch.randn(64, requires_grad=True)

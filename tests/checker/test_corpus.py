@@ -65,7 +65,8 @@ def test_sound_code_has_no_errors(name):
     report = hw.check(*SOUND[name]())
     report.raise_if_failed()
     assert report.reference == "float64"
-    assert all(finding.drift for finding in report.findings), report
+    in_cudnn = ["cuda-autocast-bfloat16"] * (name == "gated_recurrence")
+    assert [finding.mode for finding in report.findings if not finding.drift] == in_cudnn, report
     assert all(by_pass["forward"].error < 0.15 for by_pass in report.outcomes.values()), report
 
 

@@ -71,6 +71,7 @@ def test_several_inputs():
         square,
         inputs=[SMALL, (LARGE,), {"x": 2 * LARGE}],
         modes="float16",
+        suggest=False,
         _progress=lambda *at: steps.append(at),
     )
     assert [(each.kind, each.input) for each in report.findings] == [("overflow", 1)]
@@ -236,6 +237,6 @@ def test_outputs_that_are_not_comparable_tensors():
     x = torch.tensor([1.001, 2.0])
     number = hw.check(lambda x: x[0].item(), x, modes="bfloat16", backward=False)
     assert number.outcomes["bfloat16"]["forward"].error == pytest.approx(1e-3, rel=0.01)
-    assert "none is compared" in str(hw.check(torch.argmax, x, modes="bfloat16"))
+    assert "none is compared" in str(hw.check(str, x, modes="bfloat16"))
     (note,) = hw.check(lambda x: x[x > 1], x, modes="bfloat16", backward=False).findings
     assert (note.severity, "shape (1,)" in note.message) == ("note", True)

@@ -122,7 +122,8 @@ def test_stock_pytorch_is_judged_unless_enabled():
         switch.append(hw.is_enabled())
         return torch.special.bessel_j0(x)
 
-    assert [finding.kind for finding in hw.check(target, x, modes="bfloat16").findings] == ["unsupported"]
+    report = hw.check(target, x, modes="bfloat16", suggest=False)
+    assert [finding.kind for finding in report.findings] == ["unsupported"]
     assert not any(switch)
     with hw.enable():
         assert hw.check(target, x, modes="bfloat16").ok
@@ -243,3 +244,28 @@ def test_unusual_modules(make):
     assert report.ok, report
     assert report.outcomes["bfloat16"]["forward"].error > 1e-3
     assert_equal(model.state_dict(), before)
+
+
+def test_weights_that_serve_as_their_own_shadows_are_never_written():
+    layer = nn.Linear(256, 256, bias=False)
+    before = layer.weight.clone()
+
+    def target(x):
+        layer.weight.data[:8] *= 2
+        layer.weight.data.to(x.dtype)[8:16] += 1
+        return layer(x)
+
+    hw.check(target, torch.randn(4, 256), modes=["bfloat16", "autocast-bfloat16"], suggest=False)
+    assert torch.equal(layer.weight, before)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 3, "scale_grad_by_freq": True}])
+def test_a_large_tables_gradient_is_measured_rightly(options):
+    table, ids = nn.Embedding(40_000, 32, **options), torch.tensor([[3, 5, 5, 39_999]])
+    report = hw.check(table, ids, modes="bfloat16", loss_fn=lambda y: (y * y).sum())
+    gradients = [
+        torch.autograd.grad((y := x(ids)).mul(y).sum(), x.weight)[0]
+        for x in (table.double(), copy.deepcopy(table).bfloat16())
+    ]
+    error = (gradients[1] - gradients[0]).norm() / gradients[0].norm()
+    assert report.outcomes["bfloat16"]["backward"].error == pytest.approx(error.item(), rel=1e-3)

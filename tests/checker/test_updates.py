@@ -61,7 +61,7 @@ def test_frozen_unused_and_zero_gradient_weights_are_not_counted():
     model[1].requires_grad_(False)
     model[2].unused = nn.Parameter(torch.ones(10_000))
     ids = torch.tensor([1, 2, 3])
-    assert not lost(check(model, ids, functools.partial(adamw, lr=1e-2)))
+    assert not lost(check(model, ids, functools.partial(torch.optim.Adam, lr=1e-2, betas=(0.9, 0.9))))
     assert lost(check(model, ids))
     # There, Adam divides zero by an epsilon that float16 has flushed to zero.
     finding = lost(check(model, ids, modes="float16"))["float16"]
@@ -75,11 +75,25 @@ def test_the_loss_scale_is_taken_out_before_the_step():
     assert plain.values == scaled.values
 
 
-def test_a_small_tensor_that_stalls_is_a_note():
+def test_a_small_tensor_that_stalls_is_an_error():
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 4))
-    report = check(model, torch.randn(16, 64), functools.partial(adamw, lr=1e-3))
-    assert report.ok
-    assert (lost(report)["bfloat16"].severity, lost(report)["bfloat16"].module) == ("note", "1")
+    adam = functools.partial(torch.optim.Adam, lr=1e-3, betas=(0.9, 0.9))
+    (finding,) = check(model, torch.randn(16, 64), adam).errors
+    assert finding.module == "1"
+    assert finding.values["unchanged"] < 0.05
+
+
+def test_a_second_moment_that_cannot_decay():
+    (finding,) = check(nn.Linear(32, 32), torch.randn(16, 32), functools.partial(adamw, lr=1e-2)).errors
+    assert finding.message == "the optimizer's exp_avg_sq cannot decay in bfloat16"
+
+
+@pytest.mark.parametrize("width", [4, 400])
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_our_optimizers_pass_on_small_tensors_too(name, width):
+    model = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.Linear(width, 2))
+    ours = functools.partial(getattr(hw.optim, name), lr=2e-5)
+    assert not lost(check(model, torch.randn(16, width), ours, modes=["bfloat16", "float16"]))
 
 
 class Careful(torch.optim.Optimizer):
@@ -162,4 +176,4 @@ def test_minilm():
     assert {(each.kind, each.mode) for each in report.errors} == {("lost-update", mode) for mode in modes[:2]}
     assert lost(report)["bfloat16"].values["unchanged"] > 0.7
     assert lost(report)["float16"].values["not_finite"] > 0.5
-    assert all(words in " ".join(str(report).split()) for words in ("are unchanged", "are not finite"))
+    assert all(words in " ".join(str(report).split()) for words in ("are unchanged", "infinite or NaN"))

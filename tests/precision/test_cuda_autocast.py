@@ -149,7 +149,7 @@ def test_modules(dtype, training):
         output, weights = attention(x, x, x)
         assert (output.dtype, weights.dtype) == (dtype, torch.float32)
         assert encoder(x).dtype is torch.float32
-        assert torch.nn.LSTM(8, 4)(x)[0].dtype is torch.nn.GRU(8, 4)(x)[0].dtype is dtype
+        assert torch.nn.LSTM(8, 4)(x)[0].dtype is torch.nn.GRU(8, 4)(x)[0].dtype is torch.float16
         assert hw.linear(x, x[0]).dtype is hw.matmul(x, x.mT).dtype is dtype
 
 

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from .. import __version__
 from .._process import uninterrupted
 from .findings import KINDS, PHASES, Finding, Location, Severity
-from .judging.updates import OptimizerFactory, UpdateCheck
+from .judging.updates import OptimizerFactory, UpdateCheck, location_of
 from .report import Report
 from .running import sites
 from .running.runs import MODES, Job
 from .running.state import State, walk
 from .session import Progress, Session
+from .suggesting.cures import add_cures
 from .suggesting.search import suggestions_for
 from .thresholds import Thresholds
 
@@ -55,6 +56,7 @@ def check(
     thresholds: Thresholds | None = None,
     optimizer: OptimizerFactory | None = None,
     suggest: bool = True,
+    half_default: bool = False,
     _progress: Progress | None = None,
     _caller: str | None = None,
 ) -> Report:
@@ -77,10 +79,14 @@ def check(
         thresholds: Where rounding ends and a fault begins.
         optimizer: Makes an optimizer of a list of parameters. In each mode it takes one step on copies of
             them, and updates that half weights lose are reported.
-        suggest: Whether to search for `keep_fp32` patterns that cure an overflow, which takes more runs.
+        suggest: Whether to try cures for the errors, such as `keep_fp32`. That takes more runs.
+        half_default: Whether the `float16` and `bfloat16` modes set the default dtype too.
+
+    Raises:
+        MemoryError: If the check would not fit in the memory that is free.
     """
     function = _function(target)
-    for option, flag in (("backward", backward), ("suggest", suggest)):
+    for option, flag in (("backward", backward), ("suggest", suggest), ("half_default", half_default)):
         if not isinstance(flag, bool):
             raise TypeError(f"check: {option} must be True or False, but got {flag!r}")
     if loss_fn is not None and not callable(loss_fn):
@@ -110,17 +116,25 @@ def check(
         if isinstance(value, nn.Module):
             state.add(value)
     caller = Location(_caller or sites.users_line(sites.stack()) or "<unknown>:0")
-    jobs = [_with_gradients(Job(function, *x, state, caller, backward, loss_fn, loss_scale)) for x in calls]
+    jobs = [
+        _with_gradients(
+            Job(function, *call, state, caller, backward, loss_fn, loss_scale, half_default=half_default)
+        )
+        for call in calls
+    ]
     name = str(getattr(inner, "__name__", type(inner).__name__))
     versions = {"halfwise": __version__, "torch": str(torch.__version__)}
     report = Report(name, thresholds or Thresholds(), versions=versions)
-    updates = None if optimizer is None else UpdateCheck(optimizer, caller, report.thresholds.lost_updates)
+    updates = None
+    if optimizer is not None:
+        updates = UpdateCheck(optimizer, location_of(optimizer, caller), report.thresholds.lost_updates)
     session = Session(report, names, is_ignored, _progress, updates)
     # Or a Ctrl-C could land while the user's tensors are being put back.
     with uninterrupted():
         session.check(jobs)
         if suggest and report.failure is None:
             report.suggestions = suggestions_for(session, jobs)
+            add_cures(session, jobs)
     return report
 
 

@@ -59,6 +59,7 @@ class Finding:
         modules: Every module in which that line did the same.
         input: The position in `inputs` of the first input that showed it.
         drift: Whether this is accumulated error, with no single cause.
+        cures: Changes with which a re-check no longer finds it, and finds nothing new.
     """
 
     kind: str
@@ -74,6 +75,7 @@ class Finding:
     modules: tuple[str, ...] = ()
     input: int = 0
     drift: bool = False
+    cures: tuple[str, ...] = ()
 
     @property
     def cause(self) -> tuple[str, ...]:
@@ -113,6 +115,26 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[li
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Together, those of one operator on any line, and those of one line, whose operator may vary by mode."""
+
+    def operator(each: Finding) -> Hashable:
+        return each.cause if each.drift else (each.kind, each.severity, each.phase, each.op, each.hint)
+
+    def lines(group: list[Finding]) -> object:
+        return group[0].cause[:3], group[0].drift, {each.location for each in group}
+
+    merged: list[list[Finding]] = []
+    for group in grouped(findings, operator):
+        modes = {each.mode for each in group}
+        alike = (x for x in merged if lines(x) == lines(group) and modes.isdisjoint(each.mode for each in x))
+        if earlier := next(alike, None):
+            earlier += group
+        else:
+            merged.append(group)
+    return merged
 
 
 def percent(error: float) -> str:

@@ -76,6 +76,11 @@ def _norm(values: Tensor) -> float:
     return scale and scale * vector_norm(values / scale).item()
 
 
+def share_beyond(actual: Tensor, true: Tensor, difference: float) -> float:
+    counts = (int(((ours - theirs).abs() > difference).sum()) for ours, theirs in _pieces(actual, true))
+    return sum(counts) / actual.numel()
+
+
 def share_unlike(actual: Tensor, true: Tensor) -> float:
     if actual.shape != true.shape:
         return 1.0
@@ -148,11 +153,14 @@ class Row(NamedTuple):
         return f"at index {list(self.position)}"
 
 
-def damaged_row(actual: Tensor, true: Tensor, gap: Distance, least: float) -> Row | None:
-    """The worst row, if it stands out and its error is at least `least`."""
+def damaged_row(actual: Tensor, true: Tensor, gap: Distance, least: float, floor: float = 1) -> Row | None:
+    """The worst row, if it stands out and its error is at least `least`.
+
+    A row is measured against its own size if that is over `floor` times the average one's.
+    """
     shape = actual.shape[:-1] if actual.dim() > 1 else actual.shape
     count, least = shape.numel(), max(least, _STANDS_OUT * gap.error)
-    if gap.size < _SMALLEST or gap.broken or gap.error * math.sqrt(count) < least:
+    if gap.size < _SMALLEST or gap.broken or gap.error * math.sqrt(count) < least * floor:
         return None
     average = gap.size / math.sqrt(count)
     given, wanted = actual.reshape(count, -1), true.reshape(count, -1)
@@ -161,9 +169,11 @@ def damaged_row(actual: Tensor, true: Tensor, gap: Distance, least: float) -> Ro
     for ours, theirs in zip(given.split(length), wanted.split(length), strict=True):
         theirs = theirs / average  # so that the squares stay in range
         differences = vector_norm(theirs.sub(ours, alpha=1 / average), dim=1)
-        errors.append(differences / vector_norm(theirs, dim=1).clamp_min_(1))
+        sizes = vector_norm(theirs, dim=1)
+        errors.append(differences / sizes.where(sizes > floor, 1))
     error, at = torch.cat(errors).nan_to_num_(0, 0).max(0)
     if error.item() < least:
         return None
     position = tuple(int(each) for each in numpy.unravel_index(int(at), shape))
-    return Row(position, max(average, distance(true[position], true[position]).size), error.item())
+    size = distance(true[position], true[position]).size
+    return Row(position, size if size > floor * average else average, error.item())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 from .files import write_whole
-from .findings import Finding, Location, Phase, grouped
+from .findings import Finding, Location, Phase, by_cause
 from .thresholds import Thresholds
 
 # From best to worst.
@@ -149,8 +149,8 @@ class Report:
 
     @property
     def causes(self) -> list[list[Finding]]:
-        """The findings, with those of one cause in different modes together."""
-        return grouped(self.findings, lambda finding: finding.cause)
+        """The findings, with those of one cause in different modes or on different lines together."""
+        return by_cause(self.findings)
 
     def raise_if_failed(self) -> None:
         """Raise `CheckError` unless the report is `ok`."""

@@ -4,20 +4,25 @@ import dataclasses
 import linecache
 import traceback
 from collections.abc import Callable, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 
 from .._formats import HALF_DTYPES, name_of
 from .findings import PHASES, Finding, Location, Phase, Site
 from .judging import failures
+from .judging.comparing import Expected, as_reference
+from .judging.modes import ModeJudge
 from .judging.updates import UpdateCheck
-from .judging.verdict import Expected, Verdict, prepare_reference
+from .judging.verdict import Sample, Verdict
 from .measures import distance
 from .report import Excerpt, Layer, Operator, Outcome, OutOfRange, Report, Status
+from .running import memory
+from .running.backward import Keep
+from .running.observer import Observer
 from .running.reference import Baseline, Constants, Reference
 from .running.runs import Job, Run, run
-from .tracing.tracer import Tracer
+from .running.state import copy_nested
 
 # Told, before each run, how many are done, how many there are, and the name of the next.
 Progress = Callable[[int, int, str], object]
@@ -46,6 +51,7 @@ class Session:
     def __post_init__(self) -> None:
         self.order: dict[Site, None] = {}  # in which the reference first reached each site
         self.constants: list[Constants] = []  # for each input
+        self.functions: dict[Location, Any] = {}  # the custom function that each line calls
         self._operators: dict[tuple[str, Location, Phase], Operator] = {}
         self._findings: dict[tuple[object, ...], Finding] = {}
         self._layers: dict[tuple[str, Phase], Layer] = {}
@@ -53,6 +59,11 @@ class Session:
         self._in_half: dict[_Place, bool] = {}  # in any mode that has half values
         self._done = self._total = 0
         self.report.outcomes = {mode: {phase: Outcome() for phase in PHASES} for mode in self.modes}
+
+    def for_modes(self, modes: Sequence[str]) -> "Session":
+        """A quiet session with the same options, for a re-check."""
+        report = Report(self.report.target, self.report.thresholds)
+        return dataclasses.replace(self, report=report, modes=modes, progress=None)
 
     def check(self, jobs: Sequence[Job]) -> Report:
         self._total = len(jobs) * (2 + len(self.modes))
@@ -96,6 +107,8 @@ class Session:
     def _check_input(self, job: Job, position: int) -> None:
         self._starting("float32")
         expected, baseline = self._run_float32(job)
+        if "leaf Variable" in str(expected.exception):  # the target writes an input that requires a gradient
+            expected, baseline = self._run_float32(job := dataclasses.replace(job, keeps_leaves=False))
         if expected.exception and job.differentiates_all:
             # The target may not be differentiable in every input, such as a weight for each class.
             job = dataclasses.replace(job, differentiates_all=False)
@@ -107,35 +120,61 @@ class Session:
             if expected.outputs is not None:
                 self.report.failure += "Forward ran; backward=False checks it alone.\n"
             return
-        if not expected.outputs:
-            self._remark("No output is a floating-point value, so none is compared.")
+        if not (expected.outputs or expected.decisions):
+            self._remark("No output is a number, so none is compared.")
         if job.backward and expected.gradients is None:
             self._remark("Backward is not checked, since no output has a gradient.")
         self.constants.append(baseline.constants)
+        self.functions |= baseline.sites.functions
+        memory.require(job, baseline.activation_bytes, self.updates is not None)
         self._starting("float64")
         reference = self._choose_reference(job, expected, baseline)
-        prepare_reference(reference.run.outputs or {})
-        prepare_reference(reference.run.gradients or {})
-        for mode in self.modes:
-            self._starting(mode)
-            self._check_mode(job, position, mode, reference, baseline)
+        reference.run.outputs = {
+            name: as_reference(name, x) for name, x in (reference.run.outputs or {}).items()
+        }
+        judge = ModeJudge(reference, baseline, self.report.thresholds, self.updates, self._remark)
+        damaged = {mode: self._check_mode(job, position, mode, judge) for mode in self.modes}
+        del reference, judge
+        for mode, sample in damaged.items():
+            if sample and sample.batch > 1:
+                self._check_alone(job, position, mode, sample)
 
-    def _run_float32(self, job: Job) -> tuple[Run, Baseline]:
+    def _check_alone(self, job: Job, position: int, mode: str, sample: Sample) -> None:
+        """Look for the cause in one sample by itself, where the rest of the batch cannot average it away."""
+
+        def cut(path: str, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach()[sample.index][None] if tensor.shape[:1] == (sample.batch,) else tensor
+
+        args, kwargs = copy_nested((job.args, job.kwargs), cut)
+        alone = dataclasses.replace(job, args=args, kwargs=kwargs, backward=False, loss_fn=None)
+        output = (run(alone, "float32", Observer(job.sites())).outputs or {}).get(sample.output)
+        if output is None or output.shape != (1, *sample.true.shape):
+            return
+        if distance(output[0], sample.true).error > _DISAGREEMENT**3:  # the samples are not independent
+            return
+        errors = dataclasses.replace(self.for_modes([mode]), updates=None).check([alone]).errors
+        for each in errors:
+            finding = dataclasses.replace(
+                each, message=f"for sample {sample.index}, {each.message}", input=position
+            )
+            self._findings.setdefault((mode, finding.cause, False), finding)
+            self._findings.pop((mode, ("precision", "note", "forward"), False), None)  # which had no cause
+            self.report.outcomes[mode]["forward"].status = "error"
+
+    def _run_float32(self, job: Job, keep: Keep | None = None) -> tuple[Run, Baseline]:
         for _ in range(_DISCOVERIES):
+            memory.require(job, 0, self.updates is not None)
             # A model that is already cast may name its half dtype anywhere.
-            dtypes = job.state.dtypes() | {tensor.dtype for tensor in job.tensors()}
-            lift = None if dtypes.isdisjoint(HALF_DTYPES) else torch.float32
-            baseline = Baseline(job.sites(), lift, job.state)
+            baseline = Baseline(job.sites(), torch.float32 if job.halves() else None, job.state)
             with baseline.discovering():
-                outcome = run(job, "float32", baseline)
+                outcome = run(job, "float32", baseline, keep)
             if not baseline.add_discoveries():
                 break
         return outcome, baseline
 
     def _choose_reference(self, job: Job, in_float32: Run, baseline: Baseline) -> Expected:
-        had_gradients, in_float32.gradients = in_float32.gradients is not None, None  # to save their memory
         observer = Reference(job.sites(), torch.float64)
-        outcome = run(job, "float64", observer)
+        outcome = run(job, "float64", observer, as_reference)
         if outcome.exception:
             reason = f"in float64 it raises {failures.summary(outcome.exception)}"
         elif baseline.may_read_bits and not _agree(outcome, in_float32):
@@ -146,7 +185,7 @@ class Session:
         self.report.reference = "float32"
         self._remark(f"The reference is float32, since {reason}")
         self._add_ranges(baseline)
-        again = self._run_float32(job)[0] if had_gradients else in_float32
+        again = in_float32 if in_float32.gradients is None else self._run_float32(job, as_reference)[0]
         return Expected(again, "float32", assumes_float32=outcome.exception is None)
 
     def _add_ranges(self, observer: Reference) -> None:
@@ -163,18 +202,9 @@ class Session:
     def _layer(self, module: str, phase: Phase) -> Layer:
         return self._layers.setdefault((module, phase), Layer(module, phase))
 
-    def _check_mode(self, job: Job, position: int, mode: str, expected: Expected, baseline: Baseline) -> None:
-        tracer = Tracer(job.sites(), mode, self.report.thresholds, baseline.constants)
-        outcome = run(job, mode, tracer)
-        verdict = Verdict(outcome, expected, tracer)
-        tracer.shadows.clear()
-        if outcome.exception:
-            anomaly = failures.diagnose(job, outcome, tracer)
-            verdict.anomalies[anomaly] = "error"
-            verdict.harmed["forward" if outcome.outputs is None else "backward"] = {anomaly}
-        updates, gradients = self.updates, outcome.gradients
-        if updates and gradients is not None and (lost := updates.judge(job, mode, gradients, self._remark)):
-            verdict.anomalies[lost] = lost.severity or "error"
+    def _check_mode(self, job: Job, position: int, mode: str, judge: ModeJudge) -> Sample | None:
+        self._starting(mode)
+        tracer, verdict = judge.check(job, mode)
         for (module, phase), error in tracer.errors.items():
             errors = self._layer(module, phase).errors
             errors[mode] = max(error, errors.get(mode, 0))
@@ -185,6 +215,7 @@ class Session:
             for site, in_half in tracer.in_half.items():
                 self._in_half[site[:4]] = in_half or self._in_half.get(site[:4], False)
         self._record(verdict, mode, position)
+        return verdict.damaged
 
     def _record(self, verdict: Verdict, mode: str, position: int) -> None:
         findings = {each: each.finding(level, mode, position) for each, level in verdict.anomalies.items()}

@@ -67,7 +67,13 @@ def _describe(parser: argparse.ArgumentParser) -> None:
     add("--loss-scale", type=float, metavar="SCALE", help="multiply the loss, as a GradScaler does")
     add("--optimizer", metavar="NAME", help="take a step with this class of torch.optim, such as AdamW")
     add("--lr", type=float, help="its learning rate")
-    add("--no-suggest", dest="suggest", **turns_off, help="do not search for modules to keep in float32")
+    add(
+        "--no-suggest",
+        dest="suggest",
+        **turns_off,
+        help="do not try cures, such as modules to keep in float32",
+    )
+    add("--half-default", action="store_true", default=None, help="the half modes set the default dtype too")
     add("--json", metavar="FILE", help="write the report as JSON; - is the standard output")
     add("--html", metavar="FILE", help="write the report as one page; - is the standard output")
     add("-q", "--quiet", action="store_true", help="show no progress")
@@ -95,7 +101,7 @@ def _validate(options: argparse.Namespace) -> None:
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `check` that the command line gives."""
-    given = {name: getattr(options, name) for name in ("backward", "suggest", "loss_scale")}
+    given = {name: getattr(options, name) for name in ("backward", "suggest", "half_default", "loss_scale")}
     with _arguments_refused():
         if options.modes:
             given["modes"] = mode_names([name.strip() for each in options.modes for name in each.split(",")])
@@ -133,7 +139,7 @@ def _arguments_refused() -> Iterator[None]:
     """Turn `check`'s errors about its arguments, which start with its name, into usage errors."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, MemoryError) as error:
         if not str(error).startswith("check: "):
             raise
         raise UsageError(str(error).removeprefix("check: ")) from None

@@ -48,5 +48,9 @@ def use_spare_autocast_key(used: bool) -> bool:
     return before
 
 
+def below_spare_key(keys: Any) -> Any:
+    return keys.remove(_SPARE)
+
+
 def below_cpu_autocast(keys: Any) -> Any:
     return keys - _BOTH_AUTOCASTS

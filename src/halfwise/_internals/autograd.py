@@ -19,6 +19,7 @@ inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_a
 # Autograd numbers a thread's nodes as it makes them.
 next_node_number = torch._C._autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
+running_pass: Callable[[], int] = torch._C._current_graph_task_id
 # What `backward` and `grad` both call. It takes the roots, and then three other arguments and the inputs.
 run_engine: Any = torch.autograd.graph._engine_run_backward
 # Inside a backward pass, its `retain_graph`.

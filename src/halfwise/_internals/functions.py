@@ -13,17 +13,17 @@ from .autograd import forward_ad_is_recording
 APPLY: CodeType | None = getattr(Function.apply, "__code__", None)
 
 
-def outermost_call(frames: Sequence[FrameType]) -> tuple[str, int] | None:
-    """The function's name, and the place of its caller among `frames`, which are innermost first."""
+def outermost_call(frames: Sequence[FrameType]) -> tuple[type[Function], int] | None:
+    """The function's class, and the place of its caller among `frames`, which are innermost first."""
     if APPLY is None:
         return _by_methods(frames)
     for at in reversed(range(len(frames))):
         if frames[at].f_code is APPLY:
-            return frames[at].f_locals["cls"].__name__, at + 1
+            return frames[at].f_locals["cls"], at + 1
     return None
 
 
-def _by_methods(frames: Sequence[FrameType]) -> tuple[str, int] | None:
+def _by_methods(frames: Sequence[FrameType]) -> tuple[type[Function], int] | None:
     if forward_ad_is_recording():  # `apply` switches it off
         return None
     places = {id(frame.f_code): at for at, frame in enumerate(frames)}
@@ -39,7 +39,7 @@ def _by_methods(frames: Sequence[FrameType]) -> tuple[str, int] | None:
     at, cls = max(running, key=lambda found: found[0])
     # Classes may share a method, as by inheritance. A context, if the method has one, knows its own class.
     contexts = [value for value in frames[at].f_locals.values() if isinstance(value, BackwardCFunction)]
-    return getattr(contexts[0] if contexts else None, "_forward_cls", cls).__name__, at + 1
+    return getattr(contexts[0] if contexts else None, "_forward_cls", cls), at + 1
 
 
 def _code_id(method: Any) -> int:

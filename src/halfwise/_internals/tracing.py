@@ -1,6 +1,8 @@
 """What `torch.compile` needs to be told, without importing Dynamo before it is in use."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +15,17 @@ def constant_while_tracing(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which takes a second to import Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def is_compiled_call(code: CodeType) -> bool:
+    """Whether this is the wrapper through which a compiled function or module is called, in any stance."""
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+
+
+def inductor_rounding_as_eager() -> AbstractContextManager[object]:
+    from torch._inductor import config
+
+    return config.patch(emulate_precision_casts=True)
 
 
 def sizes_differ(first: int, second: int) -> bool:

@@ -20,6 +20,7 @@ from .._internals import autocast, dispatch, operators
 
 class Rule(enum.Enum):
     LOWER = "cast the inputs to the region's dtype"
+    FLOAT16 = "cast the inputs to float16"
     FLOAT32 = "cast the inputs to float32"
     FLOAT32_RESULT = "pass dtype=float32, unless the caller gave a dtype"
     NORM = "call the overload that takes a dtype, with float32"
@@ -77,7 +78,8 @@ NORMS_WITH_DTYPE = {
 # Only builds for a GPU have rules for these, and no CPU tensor reaches them.
 GPU_ONLY = frozenset({"_cudnn_rnn", "miopen_rnn"})
 
-# On a GPU these become one cuDNN call, which autocast lowers as a whole. A CPU never reaches that call.
+# On a GPU these become one cuDNN call, which a CPU never reaches. Autocast casts it to float16, whatever the
+# region's dtype: see aten/src/ATen/cudnn/AutocastRNN.cpp.
 RECURRENT_LAYERS = tuple(
     f"{layer}.{form}" for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
 )
@@ -94,7 +96,7 @@ def installed_rules() -> dict[str, Rule]:
         )
     return {
         **dict.fromkeys(on_cpu - on_cuda, Rule.NONE),
-        **dict.fromkeys(RECURRENT_LAYERS, Rule.LOWER),
+        **dict.fromkeys(RECURRENT_LAYERS, Rule.FLOAT16),
         **{name: RULES[name] for name in on_cuda & RULES.keys()},
     }
 
@@ -116,11 +118,15 @@ def _kernel(name: str, rule: Rule) -> Callable[..., Any]:
     op = operators.aten_operator(name)
     redispatch = dispatch.redispatcher(op)
     call = None if rule is Rule.NONE else _CALLS[rule](name)
+    # The CPU's own kernel makes the same casts, through the weight cache that both devices share.
+    is_shared = rule is Rule.LOWER and operators.has_kernel(op, "AutocastCPU")
 
     def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         if call is None or not torch.is_autocast_enabled("cpu") or not _any_on_cpu(arguments):
             # Autocast stays on for the operators that this one is made of.
             return redispatch(autocast.below_cpu_autocast(keys), *arguments, **keywords)
+        if is_shared and torch.is_autocast_cache_enabled():
+            return redispatch(autocast.below_spare_key(keys), *arguments, **keywords)
         with autocast.skip_cpu_autocast():
             return call(*arguments, **keywords)
 
@@ -199,6 +205,7 @@ def _refusing(name: str) -> Callable[..., Any]:
 
 _CALLS: dict[Rule, Callable[[str], Callable[..., Any]]] = {
     Rule.LOWER: functools.partial(_casting, lambda *_: torch.get_autocast_dtype("cpu")),
+    Rule.FLOAT16: functools.partial(_casting, lambda *_: torch.float16),
     Rule.FLOAT32: functools.partial(_casting, lambda *_: torch.float32),
     Rule.PROMOTE: functools.partial(_casting, _widest),
     Rule.FLOAT32_RESULT: _with_float32_result,

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._formats import FORMATS, HALF_DTYPES, name_of
 from ..findings import Anomaly, Site
 from ..running.calls import Call, flatten
+from ..running.detours import name_of_function
 from ..running.observer import Observer
 from ..running.runs import Job, Run, run
 from ..running.sites import is_users
@@ -35,7 +36,7 @@ class LastFunction(torch.overrides.TorchFunctionMode):
         try:
             return func(*args, **(kwargs or {}))
         except Exception:
-            self.name = torch.overrides.resolve_name(func) or getattr(func, "__name__", "")
+            self.name = name_of_function(func)
             self.dtypes = _dtypes(flatten((*args, *(kwargs or {}).values())))
             raise
 
@@ -63,7 +64,7 @@ def _cause(error: Exception, job: Job, tracer: Tracer) -> Anomaly:
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     function = LastFunction()
     if tracer.sites.node is None:
-        run(job, tracer.mode, Observer(job.sites()), function)
+        run(job, tracer.mode, Observer(job.sites()), around_forward=function)
     site, innermost = tracer.sites.of_exception(function.name, frames), frames[0][0].f_code
     site = site._replace(op=site.op or innermost.co_name)
     if len(function.dtypes) > 1:
@@ -97,7 +98,10 @@ def _of_operator(call: Call, site: Site, text: str) -> Anomaly:
 
 def _mismatch(site: Site, dtypes: list[torch.dtype], text: str) -> Anomaly:
     mixed = " and ".join(map(name_of, dtypes)) or "different dtypes"
-    hint = "cast one operand to the other's dtype, as in `value.to(destination.dtype)`"
+    hint = (
+        "cast one operand to the other's dtype, as in `value.to(x.dtype)`; a float32 one may come from a new "
+        "tensor, such as `torch.ones(...)`, that needs `dtype=x.dtype`"
+    )
     if site.inside:
         hint = "autocast is off in backward; decorate the function with hw.amp.autocast_function"
     return Anomaly("dtype-mismatch", site, f"its operands have {mixed}: {text}", hint, severity="error")

@@ -1,8 +1,10 @@
-"""`optimizer=`: one real step on half weights, against the same step on the same values in float32."""
+"""`optimizer=`: real steps on half weights, against the same steps on the same values in float32."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from ..._formats import HALF_DTYPES, name_of
 from ..._process import interruptible
-from ..findings import Anomaly, Location, Severity, Site, percent
+from ..findings import Anomaly, Location, Site, percent
 from ..running import sites
 from ..running.runs import Job, input_dtype
 from ..running.state import random_state_restored
@@ -19,12 +21,14 @@ from . import failures
 OptimizerFactory = Callable[[list[Any]], torch.optim.Optimizer]
 
 _HINT = "keep the parameters in float32, and run the forward pass under torch.autocast"
-# A tensor that loses this share of its updates does not learn, however small a part of the model it is.
-_STALLED = 0.9
+# Fewer lost updates than this may be chance, unless they are nearly all of a tensor's.
+_FEW, _STALLED = 16, 0.9
+# Unbiased rounding shows only over many updates, so a small model takes more steps.
+_ENOUGH_UPDATES, _MOST_STEPS = 1 << 17, 256
 
 
 class _Tally(NamedTuple):
-    """One parameter's elements, by what the step did to them."""
+    """One parameter's elements, by what the first step did to them."""
 
     name: str
     dtype: torch.dtype
@@ -34,13 +38,24 @@ class _Tally(NamedTuple):
     not_finite: int
 
 
+class _Sequel(NamedTuple):
+    """What further steps did: with the same gradients, and then with none."""
+
+    travel: float  # of the weights whose first update was too small to round up
+    decay: dict[str, float]  # of each kind of state, as a share
+
+
+def location_of(factory: OptimizerFactory, caller: Location) -> Location:
+    code = getattr(factory, "__code__", None)
+    return Location(f"{code.co_filename}:{code.co_firstlineno}") if code and sites.is_users(code) else caller
+
+
+@dataclass
 class UpdateCheck:
-    def __init__(self, factory: OptimizerFactory, caller: Location, threshold: float) -> None:
-        self._factory, self._threshold = factory, threshold
-        code = getattr(factory, "__code__", None)
-        self._location = caller
-        if code is not None and sites.is_users(code):
-            self._location = Location(f"{code.co_filename}:{code.co_firstlineno}")
+    factory: OptimizerFactory
+    location: Location
+    threshold: float
+    made: type = object  # the class of the last optimizer
 
     def judge(
         self, job: Job, mode: str, gradients: Mapping[str, Tensor], remark: Callable[[str], None]
@@ -49,47 +64,55 @@ class UpdateCheck:
             if optimizer is None:
                 remark("The optimizer takes no step, since no parameter has a gradient.")
                 return None
+            before = {name: parameters[name].detach().to(dtype) for name, dtype in halves.items()}
             with _rejection_explained(), interruptible():
                 optimizer.step()
-            wanted = {name: parameters[name].detach() for name in halves}
-        site = Site(f"{type(optimizer).__name__}.step", "", self._location, "backward")
-        if not wanted:
-            return None
+                if not halves:
+                    return None
+                wanted = {name: parameters[name].detach().clone() for name in halves}
+                exact = _sequel(optimizer, parameters, before, wanted)
+        self.made = type(optimizer)
+        site = Site(f"{self.made.__name__}.step", "", self.location, "backward")
+        del optimizer, parameters
         with self._ready(job, mode, gradients, widened=False) as (optimizer, parameters, _):
             assert optimizer is not None
-            before = {name: parameters[name].detach().clone() for name in wanted}
             try:
                 with interruptible():
                     optimizer.step()
+                    tallies = [self._count(x, parameters[x], before[x], wanted[x], optimizer) for x in wanted]
+                    actual = _sequel(optimizer, parameters, before, wanted)
             except Exception as error:
                 message = f"with half parameters it raises {failures.summary(error)}"
                 return Anomaly("unsupported", site, message, _HINT, severity="error")
-            tallies = [self._count(x, parameters[x], before[x], wanted[x], optimizer) for x in wanted]
-        return self._verdict(tallies, site)
+        # Rounding that is right on average, as stochastic rounding is, loses nothing.
+        if exact.travel and actual.travel > exact.travel / 2:
+            tallies = [each._replace(lost=0) for each in tallies]
+        stuck = [key for key, share in actual.decay.items() if share < exact.decay.get(key, 0) / 2 > 0]
+        return self._verdict(tallies, stuck, site)
 
     @contextmanager
     def _ready(
         self, job: Job, mode: str, gradients: Mapping[str, Tensor], widened: bool
-    ) -> Iterator[tuple[torch.optim.Optimizer | None, dict[str, Tensor], list[str]]]:
-        """Set up a step on copies. Yields the optimizer, the copies, and the names of the half ones."""
+    ) -> Iterator[tuple[torch.optim.Optimizer | None, dict[str, Tensor], dict[str, torch.dtype]]]:
+        """Set up a step on copies. Yields the optimizer, the copies, and the dtypes of the half ones."""
         dtype = input_dtype(mode)
         with random_state_restored(), torch.inference_mode(False), job.state.working_copies(dtype) as copies:
             parameters = {name: each for name, each, _ in copies if each.requires_grad and each.is_leaf}
-            halves = []
+            halves = {}
             for name, parameter in parameters.items():
                 if (gradient := gradients.get(f"the gradient of {name}")) is None:
                     continue
                 # A copy, since the optimizer may change it.
                 gradient = (gradient.float() / job.loss_scale).to(parameter.dtype)
                 if parameter.dtype in HALF_DTYPES:
-                    halves.append(name)
+                    halves[name] = parameter.dtype
                     parameter.data = parameter.data.float() if widened else parameter.data
                 parameter.grad = gradient.to(parameter.dtype)
             if all(parameter.grad is None for parameter in parameters.values()):
-                yield None, {}, []
+                yield None, {}, {}
                 return
             with _rejection_explained(), interruptible():
-                optimizer = self._factory(list(parameters.values()))
+                optimizer = self.factory(list(parameters.values()))
             _validate(optimizer, [given for *_, given in copies])
             yield optimizer, parameters, halves
 
@@ -104,41 +127,82 @@ class UpdateCheck:
         if lost:
             at = due & finite
             update, moved = wanted[at] - before[at].float(), after[at].float() - before[at].float()
-            # Rounding that is right on average, as stochastic rounding is, loses nothing.
-            arrives = (moved * update.sign()).sum() > (1 - self._threshold) * update.abs().sum()
+            arrives = (moved * update.sign()).sum() > (1 - self.threshold) * update.abs().sum()
             stores = [each[at].float() for each in _stores(optimizer, parameter)]
             if arrives or any(_remembers(each, wanted[at], update - moved) for each in stores):
                 lost = 0
         return _Tally(name, after.dtype, after.numel(), int(due.sum()), lost, int((sound & ~finite).sum()))
 
-    def _verdict(self, tallies: list[_Tally], site: Site) -> Anomaly | None:
+    def _verdict(self, tallies: list[_Tally], stuck: list[str], site: Site) -> Anomaly | None:
         size, due = sum(each.size for each in tallies), sum(each.due for each in tallies)
         broken, lost = sum(each.not_finite for each in tallies), sum(each.lost for each in tallies)
         values = {"unchanged": lost / max(1, due), "not_finite": broken / max(1, size)}
-        stalled = [each for each in tallies if each.lost and each.lost >= _STALLED * each.due]
-        severity: Severity = "error"
+        stalled = [
+            each
+            for each in tallies
+            if each.lost >= max(1, self.threshold * each.due, min(_FEW, _STALLED * each.due))
+        ]
+        worst, faults = tallies[0], []
         if broken:
             worst = max(tallies, key=lambda each: each.not_finite)
-            message = (
-                f"after one step, {percent(values['not_finite'])} of the {size:,} {name_of(worst.dtype)} "
-                "weights are not finite, and in float32 they are"
+            faults.append(
+                f"one step makes {percent(values['not_finite'])} of the {size:,} {name_of(worst.dtype)} "
+                "weights infinite or NaN, where a float32 step leaves them finite"
             )
-        elif values["unchanged"] >= self._threshold:
+        elif values["unchanged"] >= self.threshold:
             worst = max(tallies, key=lambda each: each.lost)
-            message = (
+            faults.append(
                 f"after one step, {percent(values['unchanged'])} of the {due:,} {name_of(worst.dtype)} "
                 "weights that have a gradient are unchanged, since their updates are rounded away"
             )
-        elif stalled and self._threshold <= _STALLED:
-            worst, severity = max(stalled, key=lambda each: each.lost), "note"
-            message = (
-                f"{worst.name} loses {percent(worst.lost / worst.due)} of its updates in "
+        elif stalled:
+            worst = max(stalled, key=lambda each: each.lost / each.due)
+            faults.append(
+                f"{worst.name} loses {percent(worst.lost / worst.due)} of its {worst.due:,} updates in "
                 f"{name_of(worst.dtype)}; {len(stalled)} of {len(tallies)} parameters barely learn"
             )
-        else:
-            return None
+        if stuck and not broken:
+            faults.append(f"the optimizer's {' and '.join(stuck)} cannot decay in {name_of(worst.dtype)}")
         site = site._replace(module=worst.name.rpartition(".")[0])
-        return Anomaly("lost-update", site, message, _HINT, values, severity)
+        return Anomaly("lost-update", site, "; ".join(faults), _HINT, values, "error") if faults else None
+
+
+def _sequel(
+    optimizer: torch.optim.Optimizer,
+    parameters: dict[str, Tensor],
+    before: dict[str, Tensor],
+    wanted: dict[str, Tensor],
+) -> _Sequel:
+    count = sum(each.numel() for each in wanted.values())
+    steps, travel = min(_MOST_STEPS, 1 + _ENOUGH_UPDATES // max(1, count)), 0.0
+    for _ in range(steps - 1):
+        optimizer.step()
+    for name, start in before.items():
+        forwards = (wanted[name] - start).sign_() * (wanted[name].to(start.dtype) == start)
+        travel += forwards.mul_(parameters[name].detach().float() - start).nansum().item()
+    # A sample of each tensor of state is enough, and costs no memory.
+    states = [
+        (str(key), value, _sample(value))
+        for name in wanted
+        for key, value in getattr(optimizer, "state", {}).get(parameters[name], {}).items()
+        if isinstance(value, Tensor) and value.shape == wanted[name].shape and value.is_floating_point()
+    ]
+    for parameter in parameters.values():
+        parameter.grad = None if parameter.grad is None else torch.zeros_like(parameter.grad)
+    for _ in range(steps):
+        optimizer.step()
+    ratios: dict[str, list[Tensor]] = defaultdict(list)
+    for key, value, earlier in states:
+        ratios[key].append((_sample(value) / earlier)[earlier.abs() >= torch.finfo(value.dtype).tiny])
+    return _Sequel(travel, {key: 1 - torch.cat(each).nanmean().item() for key, each in ratios.items()})
+
+
+def _sample(values: Tensor) -> Tensor:
+    return (
+        values.detach()
+        .flatten()[:: 1 + values.numel() // _ENOUGH_UPDATES]
+        .to("cpu", torch.float32, copy=True)
+    )
 
 
 @contextmanager

@@ -8,37 +8,54 @@ import torch
 from torch import Tensor
 
 from ..findings import Anomaly, Phase, Severity, Site, grouped, percent
-from ..measures import Distance, combined, damaged_row, distance, is_sentinel, share_unlike
+from ..measures import combined, share_unlike
 from ..running.runs import Run
+from ..tracing import signals
 from ..tracing.causes import UNRELATED
 from ..tracing.tracer import Tracer
-
-# A true value this far below its error is the reference's own rounding noise, so the value is really zero.
-_NOISE = {"float64": 2.0**-23, "float32": 2.0**-9}
+from .comparing import Comparison, Expected, compare
 
 
-class Expected(NamedTuple):
-    run: Run
-    dtype: str = "float64"
-    assumes_float32: bool = False  # whether the target's results in float64 were unrelated
+class Sample(NamedTuple):
+    """One place in a batch, at which an output is far off."""
+
+    output: str
+    index: int  # type: ignore[assignment]
+    batch: int
+    true: Tensor
 
 
 class Verdict:
     """Which of the anomalies in a mode's run are reported, and how far its results are from the reference."""
 
-    def __init__(self, run: Run, expected: Expected, tracer: Tracer) -> None:
+    def __init__(self, expected: Expected, tracer: Tracer) -> None:
         self.anomalies: dict[Anomaly, Severity] = {}
         self.drift: list[Anomaly] = []
         self.errors: dict[Phase, float] = {}  # of the passes that finished
         self.harmed: dict[Phase, set[Anomaly]] = {}  # what harmed each pass
+        self.compared: dict[Phase, dict[str, Comparison]] = {"forward": {}, "backward": {}}
+        self.damaged: Sample | None = None  # for no known cause
         self._expected, self._tracer = expected, tracer
-        if run.outputs is not None and expected.run.outputs is not None:
-            self._judge_pass("forward", run.outputs, expected.run.outputs)
-            ours, theirs = run.decisions, expected.run.decisions
-            if any(share_unlike(ours[x], theirs[x]) >= tracer.limits.severe for x in ours if x in theirs):
-                self.harmed["forward"] |= tracer.misleading
-        if run.gradients is not None and expected.run.gradients is not None:
-            self._judge_pass("backward", run.gradients, expected.run.gradients)
+
+    def add_gradient(self, name: str, gradient: Tensor) -> None:
+        self._add("backward", name, gradient, (self._expected.run.gradients or {}).get(name))
+
+    def _add(self, phase: Phase, name: str, result: Tensor, true: Tensor | None) -> None:
+        if true is not None and result.numel():
+            self.compared[phase][name] = compare(result, true, self._expected.dtype, self._tracer)
+
+    def judge(self, run: Run) -> None:
+        tracer, expected = self._tracer, self._expected.run
+        if run.outputs is not None and expected.outputs is not None:
+            for name, output in run.outputs.items():
+                self._add("forward", name, output, expected.outputs.get(name))
+            self._judge_pass("forward")
+            self._judge_decisions(run)
+            if not self.harmed["forward"]:
+                self._judge_signals(run.outputs, expected.outputs)
+        if expected.gradients is not None and not run.exception:
+            self._judge_pass("backward")
+            self._judge_missing(run.gradients or {}, expected.gradients)
         harmful = tracer.escaped.union(*self.harmed.values())
         for each in _worst_first([*tracer.anomalies, *sorted(harmful - tracer.anomalies.keys(), key=_place)]):
             if severity := "error" if each in harmful else each.severity:
@@ -51,17 +68,15 @@ class Verdict:
                 del self.anomalies[anomaly]
                 self.harmed.get("backward", set()).add(earlier)
 
-    def _judge_pass(self, phase: Phase, results: dict[str, Tensor], true: dict[str, Tensor]) -> None:
+    def _judge_pass(self, phase: Phase) -> None:
         tracer, limits = self._tracer, self._tracer.limits
-        shared = [name for name in results if name in true and results[name].numel()]
         # Shapes can depend on the values, as after a threshold.
-        reshaped = [name for name in shared if results[name].shape != true[name].shape]
-        gaps = {name: distance(results[name], true[name]) for name in shared if name not in reshaped}
-        gaps = {name: gap for name, gap in gaps.items() if not self._is_zero(gap, results[name], true[name])}
-        harmed = self.harmed[phase] = _harmful(results, true, gaps, tracer)
-        # Gradients are one vector to an optimizer. Outputs each have a scale of their own.
-        worst = max((gap.error for gap in gaps.values()), default=0.0)
-        self.errors[phase] = error = combined(list(gaps.values())).error if phase == "backward" else worst
+        reshaped = [
+            (name, each) for name, each in self.compared[phase].items() if each.shape != each.true_shape
+        ]
+        judged = {name: each for name, each in self.compared[phase].items() if each.counts}
+        harmed = self.harmed[phase] = _harmful(list(judged.values()), tracer)
+        self.errors[phase] = error = overall_error(phase, list(judged.values()))
         if phase == "forward" and not harmed and (error >= limits.severe or reshaped):
             harmed |= tracer.misleading
         errors = {each for each in tracer.anomalies if each.severity == "error"}.union(*self.harmed.values())
@@ -76,29 +91,83 @@ class Verdict:
             hint = "it assumes float32 data; cast its inputs, as hw.amp.autocast_function(torch.float32) does"
             harmed.add(Anomaly("unsupported", tracer.first_opaque, message, hint))
         elif error == math.inf:
-            harmed.add(tracer.first_nan or _unexplained_nan(last, gaps))
+            harmed.add(tracer.first_nan or _unexplained_nan(last, judged))
         elif error >= limits.severe:
-            self.drift.append(_drift(tracer, phase, error, last))
+            if leap := _main_leap(phase, list(judged.values())):
+                harmed.add(leap)
+            else:
+                self.drift.append(_drift(tracer, phase, error, last))
         elif reshaped:
-            ours, theirs = (tuple(each[reshaped[0]].shape) for each in (results, true))
-            shapes = f"{reshaped[0]} has the shape {ours} and the reference's has {theirs}"
+            name, each = reshaped[0]
+            shapes = f"{name} has the shape {each.shape} and the reference's has {each.true_shape}"
             hint = "none is needed if the shape depends on values near a threshold"
             self.drift.append(Anomaly("precision", last, f"{shapes}, so it is not compared", hint))
 
-    def _is_zero(self, gap: Distance, result: Tensor, true: Tensor) -> bool:
-        """Whether the true values are zero but for rounding, so that a relative error means nothing."""
-        if gap.broken or gap.error < UNRELATED:
-            return False
-        if self._expected.dtype == "float32":  # whose noise is large, so a very wrong result could pass
-            history = self._tracer.shadows.history(result)
-            cancelled = history is not None and any(anomaly.amplifies for anomaly in history.blame)
-            return cancelled and gap.size <= _NOISE["float32"] * gap.difference
-        # A half result may be exactly zero, and then only its shadow shows the size of the noise.
-        shadow = self._tracer.shadows.values(result)
-        noise = gap if shadow is None else distance(shadow, true)
-        if gap.size and noise.error < UNRELATED:
-            return False
-        return gap.size <= _NOISE["float64"] * max(gap.difference, noise.difference)
+    def _judge_decisions(self, run: Run) -> None:
+        """Integers that differ are an error only if some operator changed more than near-ties."""
+        ours, theirs, tracer = run.decisions, self._expected.run.decisions, self._tracer
+        shares = (
+            share_unlike(*(torch.as_tensor(each[x]) for each in (ours, theirs))) for x in ours if x in theirs
+        )
+        if tracer.misleading and (share := max(shares, default=0)) >= tracer.limits.severe:
+            self.harmed["forward"] |= tracer.misleading
+            self.errors["forward"] = max(share, self.errors["forward"])
+
+    def _judge_signals(self, outputs: dict[str, Tensor], true: dict[str, Tensor]) -> None:
+        """What the outputs' norms hide."""
+        limits, notes = self._tracer.limits, []
+        for name, each in self.compared["forward"].items():
+            history, output = each.history, outputs[name]
+            if history is None or not each.counts or not each.gap.finite:
+                continue
+            site = history.rounded_at or self._tracer.sites.last
+            if anomaly := history.lost_signal or signals.collapse(site, name, output, true[name]):
+                if anomaly.severity == "note":
+                    notes.append(anomaly)
+                else:
+                    self.harmed["forward"].add(anomaly)
+            elif row := signals.damaged_at_its_own_scale(output, true[name], each.gap, limits):
+                message = (
+                    f"{name} is {percent(row.error)} off {row}, and {percent(each.gap.error)} as a whole"
+                )
+                hint = "look at that row's inputs; none is needed if a near-tie, as in a router, explains it"
+                notes.append(Anomaly("precision", site, message, hint, {"error": row.error}))
+                sample = Sample(name, row.position[0], len(output), true[name][row.position[0]].clone())
+                self.damaged = self.damaged or sample
+        if not self.drift and not self.harmed["forward"]:
+            self.drift += notes[:1]
+
+    def _judge_missing(self, found: dict[str, object], true: dict[str, Tensor]) -> None:
+        """A branch that a near-tie turned off may take a gradient with it, so this needs a sound forward."""
+        missing = [name for name in true if name not in found and true[name].count_nonzero()]
+        if missing and not self.drift and not self._tracer.has_flipped:
+            message = (
+                f"{missing[0]} is missing, as are {len(missing) - 1} others, though the reference has it"
+            )
+            hint = "look for a cast through .data or under no_grad, and for code that depends on the dtype"
+            site = self._tracer.last.get("forward", self._tracer.sites.last)._replace(phase="backward")
+            self.harmed["backward"].add(Anomaly("precision", site, message, hint, {"count": len(missing)}))
+
+
+def overall_error(phase: Phase, results: list[Comparison]) -> float:
+    """Gradients are one vector to an optimizer. Outputs each have a scale of their own."""
+    gaps = [each.gap for each in results]
+    return combined(gaps).error if phase == "backward" else max((gap.error for gap in gaps), default=0.0)
+
+
+def _main_leap(phase: Phase, results: list[Comparison]) -> Anomaly | None:
+    """The one operator that accounts for most of the error, if there is one."""
+    leaps = {each.history.leap for each in results if each.history and each.history.leap}
+    for leap in leaps:
+        others = [
+            each._replace(gap=each.gap._replace(difference=0))
+            if each.history and each.history.leap is leap
+            else each
+            for each in results
+        ]
+        if 2 * overall_error(phase, others) < overall_error(phase, results):
+            return leap
+    return None
 
 
 def _place(anomaly: Anomaly) -> tuple[str, ...]:
@@ -116,21 +185,15 @@ def _worst_first(anomalies: list[Anomaly]) -> list[Anomaly]:
     return [each for line in lines for each in sorted(line, key=excess, reverse=True)]
 
 
-def _harmful(
-    results: dict[str, Tensor], true: dict[str, Tensor], gaps: dict[str, Distance], tracer: Tracer
-) -> set[Anomaly]:
+def _harmful(results: list[Comparison], tracer: Tracer) -> set[Anomaly]:
     """The anomalies that are to blame for a visible error in some result."""
-    sizes = [gap.size / math.sqrt(results[name].numel()) for name, gap in gaps.items()]
+    sizes = [each.gap.size / math.sqrt(math.prod(each.shape)) for each in results]
     typical, limits = statistics.median(sizes or [0]), tracer.limits
     harmful = set()
-    for name, gap in gaps.items():
-        history = tracer.shadows.history(result := results[name])
-        if history is None or not history.blame:
-            continue
-        if gap.error < limits.visible and not damaged_row(result, true[name], gap, limits.severe):
-            continue
-        stands_out = gap.difference >= limits.severe * typical * math.sqrt(result.numel())
-        for anomaly in history.blame:
+    for each in results:
+        gap = each.gap
+        stands_out = gap.difference >= limits.severe * typical * math.sqrt(math.prod(each.shape))
+        for anomaly in each.history.blame if each.history and each.shows_blame else ():
             # Any derivative cancels where it is nearly zero. In PyTorch's own formulas, that is only drift.
             cancels_in_backward = anomaly.amplifies and anomaly.site.phase == "backward"
             if gap.broken or not cancels_in_backward or (anomaly.site.inside and stands_out):
@@ -138,8 +201,8 @@ def _harmful(
     return harmful
 
 
-def _unexplained_nan(last: Site, gaps: dict[str, Distance]) -> Anomaly:
-    name = next(name for name, gap in gaps.items() if gap.broken)
+def _unexplained_nan(last: Site, results: dict[str, Comparison]) -> Anomaly:
+    name = next(name for name, each in results.items() if each.gap.broken)
     message = f"{name} is not finite where the reference's is, and no operator is seen to cause that"
     hint = "look for code that depends on the dtype, or that computes outside PyTorch"
     return Anomaly("nan", last, message, hint)
@@ -152,17 +215,3 @@ def _drift(tracer: Tracer, phase: Phase, error: float, last: Site) -> Anomaly:
         message += f"; the error first passes {percent(tracer.limits.severe)} here"
     hint = "none is needed if the task's own metric holds; rounding accumulates, and flips ReLUs and maxima"
     return Anomaly("precision", site or last, message, hint, {"error": error})
-
-
-def prepare_reference(results: dict[str, Tensor]) -> None:
-    """Make a mask's `finfo.min` the infinity that it stands for, and keep large tensors in float32.
-
-    That is exact enough to measure a half result by, where it has the range.
-    """
-    facts = torch.finfo(torch.float32)
-    for name, values in results.items():
-        peak = max(abs(end.item()) for end in values.aminmax()) if values.numel() else 0
-        if not peak < torch.finfo(torch.float16).max:
-            results[name] = values.where(~is_sentinel(values.double().abs()), values * math.inf)
-        elif values.numel() > 1024 and peak > facts.tiny**0.5:
-            results[name] = values.float()

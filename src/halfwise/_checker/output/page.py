@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import BinaryIO
 
-from ..findings import PHASES, Finding, Location, Phase, grouped, percent
+from ..findings import PHASES, Finding, Location, Phase, by_cause, grouped, percent
 from ..report import Outcome, OutOfRange, Report, Suggestion
 from . import plots, text
 from .markup import ROOT, STYLE, Content, Markup, tag
@@ -50,18 +50,20 @@ def _sections(report: Report) -> Iterator[Content]:
     verdict = tag("span.badge.ok", "passed") if report.ok else tag("span.badge.error", "failed")
     yield tag("div.head", tag("h1", report.target), verdict)
     if report.failure is not None:
-        yield tag("p", "It fails in float32 as well, so precision is not the cause.")
+        yield tag("p", f"It {text.failure(report)}.")
         yield tag("div.source", (tag("div", line) for line in report.failure.rstrip().split("\n")))
         return
     yield tag("p.muted", f"Checked against {report.reference}: {text.tally(report)}.")
     yield (tag("p.muted", remark) for remark in report.remarks)
     rows = ([mode, *(_outcome(by[phase]) for phase in PHASES)] for mode, by in report.outcomes.items())
     yield _table("modes", ["mode", *PHASES], rows)
+    if scope := text.only_training(report):
+        yield tag("p", scope)
     if cards := [_cause(group, report) for group in report.causes]:
         yield tag("h2", "Findings"), cards[:_SHOWN]
         if rest := cards[_SHOWN:]:
             yield _folded(f"{len(rest)} more", rest)
-    if ignored := grouped(report.ignored, lambda finding: finding.cause):
+    if ignored := by_cause(report.ignored):
         yield _folded(f"{len(ignored)} ignored", [_cause(group, report) for group in ignored])
     if report.suggestions:
         yield tag("h2", "Modules to keep in float32")
@@ -99,7 +101,7 @@ def _suggestion(suggestion: Suggestion) -> Markup:
 def _cause(group: list[Finding], report: Report) -> Markup:
     first = group[0]
     alike = grouped(group, lambda finding: finding.message)
-    messages = [(", ".join(each.mode for each in same), same[0].message) for same in alike]
+    messages = [(text.modes_of(same), same[0].message) for same in alike]
     modules = list(dict.fromkeys(module for finding in group for module in finding.modules if module))
     return tag(
         f"div.card.{first.severity}",
@@ -108,10 +110,12 @@ def _cause(group: list[Finding], report: Report) -> Markup:
         tag("strong", first.kind),
         f" in {first.phase}: ",
         tag("code", first.op, text.place(group)),
-        tag("p.muted", _location(first.location)),
-        _source(report, first.location),
+        (
+            (tag("p.muted", _location(at)), _source(report, at))
+            for at in dict.fromkeys(x.location for x in group)
+        ),
         (tag("p", tag("strong", modes), f": {message}.") for modes, message in messages),
-        tag("p", tag("strong", "Fix"), f": {first.hint}."),
+        (tag("p", tag("strong", label.capitalize()), f": {fix}.") for label, fix in text.fixes(group)),
         _folded(text.counted(len(modules), "module"), _names(modules)) if len(modules) > 1 else None,
     )
 

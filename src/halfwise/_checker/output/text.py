@@ -4,20 +4,27 @@ import re
 import textwrap
 from collections.abc import Iterable
 
-from ..findings import Finding, Location, grouped, percent
+from ..findings import Finding, Location, by_cause, grouped, percent
 from ..report import Outcome, OutOfRange, Report, Suggestion
 
 _WIDTH = 110
+# As PyTorch's messages name them, in a traceback's last line.
+_NARROW = re.compile(r"(?:[Ff]loat8\w*|\bHalf\b|BFloat16)(?=.*\n?(?:Forward ran.*\n)?\Z)")
 _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 def render(report: Report) -> str:
     if report.failure is not None:
-        heading = f"{report.target} fails in float32 as well, so precision is not the cause:"
-        lines = [heading, "", *report.failure.rstrip().split("\n")]
+        lines = [
+            *_wrapped(f"{report.target} {failure(report)}:", ""),
+            "",
+            *report.failure.rstrip().split("\n"),
+        ]
     else:
         lines = [f"{report.target} against {report.reference}: {tally(report)}", *report.remarks, ""]
         lines += _table(report)
+        if scope := only_training(report):
+            lines += ["", *_wrapped(scope, "")]
         for group in report.causes:
             lines += ["", *_cause(group, report)]
         if any(finding.kind == "overflow" for finding in report.findings):
@@ -44,14 +51,18 @@ def _cell(outcome: Outcome) -> str:
 def _cause(group: list[Finding], report: Report) -> list[str]:
     first = group[0]
     title = f"{first.severity}: {first.kind}, {first.phase}, {first.op}{place(group)}"
-    lines = [title, f"  {first.location}"]
-    if source := source_line(report, first.location):
-        lines.append(f"    {source}")
+    lines = [title]
+    for location in dict.fromkeys(finding.location for finding in group):
+        lines.append(f"  {location}")
+        lines += [f"    {source}"] if (source := source_line(report, location)) else []
     messages = [first.message]
     if first.kind == "lost-update" and len(group) > 1:  # each format loses them in its own way
         messages = [f"in {finding.mode}, {finding.message}" for finding in group]
-    modes = ", ".join(finding.mode for finding in group)
-    for paragraph in (*messages, f"modes: {modes}", f"fix: {first.hint}"):
+    for paragraph in (
+        *messages,
+        f"modes: {modes_of(group)}",
+        *(f"{label}: {fix}" for label, fix in fixes(group)),
+    ):
         lines += _wrapped(paragraph)
     return lines
 
@@ -83,6 +94,44 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def failure(report: Report) -> str:
+    if narrow := _NARROW.search(report.failure or ""):
+        return (
+            f"fails in float32 as well, over a {narrow.group()} operand that no mode casts; "
+            "cast it to the other operands' dtype, or check a model that is already cast as-is"
+        )
+    return "fails in float32 as well, so precision is not the cause"
+
+
+def only_training(report: Report) -> str:
+    """A sentence on the modes whose forward pass is sound, and whose backward is not."""
+    modes = [
+        mode
+        for mode, by in report.outcomes.items()
+        if by["backward"].status == "error" != by["forward"].status
+    ]
+    if not modes:
+        return ""
+    where = "" if {each.mode for each in report.errors} == set(modes) else f" in {', '.join(modes)}"
+    return f"The errors{where} affect only training: inference has none."
+
+
+def modes_of(findings: Iterable[Finding]) -> str:
+    return ", ".join(dict.fromkeys(each.mode for each in findings))
+
+
+def fixes(group: list[Finding]) -> list[tuple[str, str]]:
+    """Each with its label. Those that were tried come first."""
+    texts = []
+    for cure in dict.fromkeys(cure for each in group for cure in each.cures):
+        cured = [each for each in group if cure in each.cures]
+        where = "" if len(cured) == len(group) else f" in {modes_of(cured)}"
+        if any(each.mode in {x.mode for x in cured} for each in group if each not in cured):
+            where += f" at {', '.join(dict.fromkeys(each.location for each in cured))}"
+        texts.append(f"{cure}; a re-check shows that this cures it{where}")
+    return [("or" if at else "fix", text) for at, text in enumerate([*texts, group[0].hint])]
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count or 'no'} {noun}{'s' * (count != 1)}"
 
@@ -91,7 +140,7 @@ def tally(report: Report) -> str:
     causes = report.causes
     errors = sum(group[0].severity == "error" for group in causes)
     counts = [counted(errors, "error"), counted(len(causes) - errors, "note")]
-    if ignored := len({finding.cause for finding in report.ignored}):
+    if ignored := len(by_cause(report.ignored)):
         counts.append(f"{ignored} ignored")
     return ", ".join(counts)
 

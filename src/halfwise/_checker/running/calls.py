@@ -1,6 +1,7 @@
 """One call of an operator, which can be repeated on other values."""
 
 import functools
+import mmap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,9 @@ from ..._internals.tensors import is_plain
 
 _PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv")
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+
+_EMBEDDING_BACKWARD = torch.ops.aten.embedding_dense_backward.default
+_LARGE_TABLE = 1 << 20
 
 ValueOf = Callable[[Tensor], Tensor]  # gives the values to use in place of an operand's
 
@@ -81,6 +85,15 @@ def wider(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
 
+def _embedding_gradient(grad: Tensor, ids: Tensor, rows: int, padding: int, is_scaled: bool) -> Tensor:
+    """In fresh pages, so that the rows which stay zero take no memory. A table can be half of a model."""
+    used, places = ids.unique(return_inverse=True)
+    sums = _EMBEDDING_BACKWARD(grad, places, len(used), -1, is_scaled)
+    sums[used == padding] = 0
+    pages = mmap.mmap(-1, rows * grad.shape[-1] * grad.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=grad.dtype).view(rows, -1).index_copy_(0, used.long(), sums).detach()
+
+
 class Call:
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
@@ -94,6 +107,18 @@ class Call:
     def _written(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         given = (args[at] if at < len(args) else kwargs.get(name) for at, name in self.traits.written)
         return [value for value in flatten(given) if isinstance(value, Tensor)]
+
+    def named(self, name: str) -> Any:
+        """An argument by its name, with its default. None if the operator has no such argument."""
+        names = operators.argument_names(self.op)
+        given = dict(zip(names, self.args, strict=False)) | self.kwargs
+        return (dict(zip(names, operators.argument_defaults(self.op), strict=True)) | given).get(name)
+
+    def run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_table = self.op is _EMBEDDING_BACKWARD and is_real(args[0]) and args[0].is_cpu
+        if is_table and args[0].itemsize > 2 and args[2] * args[0].shape[-1] > _LARGE_TABLE:
+            return _embedding_gradient(*args)
+        return self.op(*args, **kwargs)
 
     def keep_operands(self) -> None:
         """Save the operands that the operator is about to overwrite."""
@@ -131,7 +156,7 @@ class Call:
             args, kwargs = self.converted(value_of, dtype)
             if not self.reals:  # then the result has the default dtype
                 torch.set_default_dtype(dtype)
-            return self.results(self.op(*args, **kwargs), self._written(args, kwargs))
+            return self.results(self.run(args, kwargs), self._written(args, kwargs))
         except Exception:
             return None
         finally:

@@ -12,6 +12,7 @@ from ..._internals.operators import OpOverload
 from ..._internals.tensors import is_plain
 from ..findings import Site
 from .calls import Call, is_real, wider
+from .detours import Detour, in_float32
 from .sites import Sites
 from .state import WorkingCopy
 
@@ -25,6 +26,7 @@ class Observer(interception.DispatchMode):
         super().__init__()
         self.sites = sites
         self.refused: tuple[Call, Site, str] | None = None  # the last call that raised, and its message
+        self.detours: frozenset[Detour] = frozenset()
         self._generators: list[tuple[torch.Generator, Tensor]] = []
 
     def note_inputs(self, copies: list[WorkingCopy]) -> None:
@@ -48,8 +50,10 @@ class Observer(interception.DispatchMode):
                 with interception.callers_autocast():
                     return call.op(*call.args, **call.kwargs)
             fast = _fast_product(call) if call.traits.product else None
-            return call.op(*call.args, **call.kwargs) if fast is None else fast
+            return call.run(call.args, call.kwargs) if fast is None else fast
         except Exception as error:
+            if (site.op, site.location) in self.detours:
+                return in_float32(call.op, call.args, call.kwargs)
             self.refused = call, site, str(error)
             raise
 
@@ -83,6 +87,16 @@ class Observer(interception.DispatchMode):
         if call.written:
             return call.written[0].copy_(cast(drawn))
         return tuple(map(cast, drawn)) if isinstance(drawn, tuple) else cast(drawn)
+
+
+class Absent(Observer):
+    """For a run that nothing watches, since Dynamo compiles nothing under a dispatch mode."""
+
+    def __enter__(self) -> "Absent":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
 
 def _fast_product(call: Call) -> Any:

@@ -71,6 +71,8 @@ class Baseline(Reference):
         self._undo = ExitStack()
         # `torch.tensor` rounds before any operator runs, so only this run can tell what the values were.
         self.constants: Constants = defaultdict(list)
+        self.activation_bytes = 0  # the most that forward's results took at once
+        self._live_bytes = 0
 
     def note_inputs(self, copies: list[WorkingCopy]) -> None:
         self._known.update(tensor.untyped_storage() for _, tensor, _ in copies if is_plain(tensor))
@@ -86,8 +88,18 @@ class Baseline(Reference):
         returned = super().observe(call, site)
         if call.op is CONSTANT or not call.tensors or call.traits.computes or "empty" in call.traits.name:
             fresh = (each for each in call.results(returned) if isinstance(each, Tensor) and is_plain(each))
-            self._known.update(each.untyped_storage() for each in fresh)
+            for storage in {
+                each.untyped_storage() for each in fresh if each.untyped_storage() not in self._known
+            }:
+                self._known.add(storage)
+                if site.phase == "forward" and storage.device.type == "cpu":
+                    self._count(storage.nbytes())
+                    weakref.finalize(storage, self._count, -storage.nbytes())
         return returned
+
+    def _count(self, size: int) -> None:
+        self._live_bytes += size
+        self.activation_bytes = max(self.activation_bytes, self._live_bytes)
 
     def _capture(self, tensor: Tensor) -> None:
         self._tensors.append(weakref.ref(tensor))

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,15 @@ from torch import Tensor
 
 from ... import precision
 from ..._containers import tensors_in
-from ..._formats import FORMATS
+from ..._formats import FORMATS, HALF_DTYPES
 from ..._internals.subclasses import plain
 from ..._process import interruptible
 from ...precision._names import SETTINGS
 from ..findings import Location
+from .backward import Keep, gradients
 from .calls import is_discrete, is_real
-from .observer import Observer
+from .detours import Detour, FunctionDetours
+from .observer import Absent, Observer
 from .sites import Sites
 from .state import (
     State,
@@ -34,10 +36,6 @@ from .state import (
 AS_IS = "as-is"
 MODES = (*precision.NAMES, AS_IS)
 _FULL_PRECISION = {"float32": torch.float32, "float64": torch.float64}
-# Unit gradients for each of a million logits would overflow float16 where no real loss does.
-_UPSTREAM_NORM = 64
-# Not one that a user picks, or the gradient would equal an input, and a norm's derivative would cancel.
-_SEED = 0x6772_6164
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,18 @@ class Job:
     loss_fn: Callable[[Any], Tensor] | None
     loss_scale: float
     differentiates_all: bool = False  # every floating-point input, not only those that require a gradient
+    keeps_leaves: bool = True  # whether an input that is a leaf stays one, so that autocast caches its cast
+    half_default: bool = False  # whether the default dtype is that of half weights and inputs
+    detours: frozenset[Detour] = frozenset()
+    change: Callable[[], AbstractContextManager[object]] = ExitStack  # around each mode's run
 
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs), (), members)
+
+    def halves(self) -> list[torch.dtype]:
+        """The half dtypes that the weights and inputs have already."""
+        dtypes = {tensor.dtype for tensor in (*self.state.tensors(), *self.tensors())}
+        return [dtype for dtype in HALF_DTYPES if dtype in dtypes]
 
     def sites(self) -> Sites:
         return Sites(self.state.paths, self.caller)
@@ -64,9 +71,9 @@ class Job:
 @dataclass
 class Run:
     outputs: dict[str, Tensor] | None = None
-    gradients: dict[str, Tensor] | None = None
+    gradients: dict[str, Any] | None = None  # what was kept of each
     exception: Exception | None = None
-    decisions: dict[str, Tensor] = field(default_factory=dict)  # the integer and boolean outputs
+    decisions: dict[str, Tensor | int] = field(default_factory=dict)  # the integer and boolean outputs
 
 
 class UsageError(TypeError):
@@ -78,12 +85,16 @@ def input_dtype(mode: str) -> torch.dtype | None:
     return None if mode == AS_IS else _FULL_PRECISION.get(mode) or precision.mode(mode).input_dtype
 
 
-def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> Run:
-    """Run forward and backward. `mode` is a precision mode, `as-is`, `float32` or `float64`."""
+def run(job: Job, mode: str, observer: Observer, keep: Keep | None = None, around_forward: Any = None) -> Run:
+    """Run forward and backward. `mode` is a precision mode, `as-is`, `float32` or `float64`.
+
+    `keep` gets each gradient as soon as it is whole, and returns what to hold of it.
+    """
     dtype = input_dtype(mode)
     outcome = Run()
     with ExitStack() as undo:
-        undo.enter_context(_environment(mode))
+        undo.enter_context(_environment(job, mode, is_compiled=isinstance(observer, Absent)))
+        observer.detours = job.detours
         undo.callback(observer.rewind_generators)
         copies = undo.enter_context(job.state.working_copies(dtype))
         leaves = {name: tensor for name, tensor, _ in copies if tensor.requires_grad and tensor.is_leaf}
@@ -93,6 +104,7 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
             with (
                 observer,
                 torch.set_grad_enabled(job.backward),
+                FunctionDetours(job.detours, job.caller) if job.detours else ExitStack(),
                 around_forward or ExitStack(),
                 interruptible(),
             ):
@@ -111,11 +123,13 @@ def run(job: Job, mode: str, observer: Observer, around_forward: Any = None) -> 
             for name, each in walk(returned, "output"):
                 if isinstance(each, float):
                     outcome.outputs[name] = torch.tensor(each, dtype=torch.float64)
-                elif is_discrete(each):
+                elif is_discrete(each) or isinstance(each, int):
                     outcome.decisions[name] = each
-            ends = [end for end in ends if end.requires_grad]
-            if job.backward and ends and leaves:
-                outcome.gradients = _backward(job, mode, observer, ends, leaves)
+            if job.backward and leaves and any(end.requires_grad for end in ends):
+                # Outside a region, autocast's dtype is the device's default again.
+                with _without_autocast(torch.float16 if mode.startswith("cuda-") else torch.bfloat16):
+                    is_loss = job.loss_fn is not None
+                    outcome.gradients = gradients(ends, is_loss, job.loss_scale, leaves, observer, keep)
         except UsageError as error:
             raise TypeError(*error.args) from None
         except Exception as error:
@@ -145,7 +159,7 @@ def _checked_loss(loss: Any) -> Tensor:
 
 
 @contextmanager
-def _environment(mode: str) -> Iterator[None]:
+def _environment(job: Job, mode: str, is_compiled: bool) -> Iterator[None]:
     """Enter the mode, and suspend the caller's settings. Leaving it restores flags and default dtype."""
     with ExitStack() as undo:
         undo.enter_context(random_state_restored())
@@ -153,26 +167,39 @@ def _environment(mode: str) -> Iterator[None]:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(precision.mode("ieee"))
-        undo.enter_context(_without_autocast(None))
+        undo.enter_context(_without_autocast(torch.get_autocast_dtype("cpu")))
         undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Using `torch.compile.* global hooks")  # the hook is ours
         if mode != "float32":  # the target's warnings are shown once
             warnings.simplefilter("ignore")
         if "torch._dynamo" in sys.modules:
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        torch.set_default_dtype(_FULL_PRECISION.get(mode, torch.float32))
+            undo.enter_context(torch.compiler.set_stance("default" if is_compiled else "force_eager"))
         if mode in SETTINGS:
             # Hardware keeps small products exact, which would hide what larger inputs will meet.
             undo.enter_context(precision.mode(mode, emulate=True if SETTINGS[mode].products else None))
+        # `.half()` leaves the default dtype alone, and a real autocast block caches its weights' casts.
+        default = _FULL_PRECISION.get(mode, torch.float32)
+        if job.half_default and mode not in _FULL_PRECISION:
+            default = input_dtype(mode) or next(iter(job.halves()), default)
+        torch.set_default_dtype(default)
+        torch.set_autocast_cache_enabled(True)
+        if mode not in _FULL_PRECISION:
+            undo.enter_context(job.change())
         yield
 
 
 @contextmanager
-def _without_autocast(default: torch.dtype | None) -> Iterator[None]:
+def _without_autocast(default: torch.dtype) -> Iterator[None]:
+    """It opens no block of autocast's, or the end of the target's own would not clear the weight cache."""
     with ExitStack() as undo:
-        undo.enter_context(torch.autocast("cpu", default, enabled=False))
-        undo.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
-        torch.set_autocast_enabled("cuda", False)
+        undo.callback(torch.clear_autocast_cache)
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        undo.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
+        for device in ("cpu", "cuda"):
+            undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            torch.set_autocast_enabled(device, False)
+        torch.set_autocast_dtype("cpu", default)
+        torch.clear_autocast_cache()
         yield
 
 
@@ -186,59 +213,12 @@ def _inputs(
             return given
         name = path.replace("[0]", "args", 1) if path.startswith("[0]") else path.replace("[1]", "kwargs", 1)
         tensor = cast_copy(given, dtype)
-        if job.backward and (given.requires_grad or (job.differentiates_all and is_real(plain(given)))):
+        if job.keeps_leaves and given.requires_grad and given.is_leaf:
+            leaves[name] = tensor.requires_grad_()
+        elif job.backward and (given.requires_grad or (job.differentiates_all and is_real(plain(given)))):
             leaves[name] = tensor.requires_grad_()
             tensor = tensor.clone()  # a leaf could not be changed in place
         copies.append((name, tensor, given))
         return tensor
 
     return copy_nested((job.args, job.kwargs), convert)
-
-
-def _backward(
-    job: Job, mode: str, observer: Observer, ends: list[Tensor], leaves: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(_SEED)
-    upstream = [torch.ones_like(end) if job.loss_fn else _random_like(end, generator) for end in ends]
-    if job.loss_scale != 1:
-        # Scaled in float32, as by a GradScaler, so the cast back is part of backward.
-        with observer:
-            ends = [end.to(torch.promote_types(end.dtype, torch.float32)) * job.loss_scale for end in ends]
-        upstream = [gradient.to(end.dtype) for gradient, end in zip(upstream, ends, strict=True)]
-    observer.note_inputs([("an upstream gradient", gradient, gradient) for gradient in upstream])
-    nodes = _graph(ends)
-    # Outside a region, autocast's dtype is the device's default again.
-    default = torch.float16 if mode.startswith("cuda-") else torch.bfloat16
-    with ExitStack() as undo:
-        for node in nodes:
-            undo.enter_context(node.register_prehook(lambda _, at=node: setattr(observer.sites, "node", at)))
-        undo.enter_context(_without_autocast(default))
-        undo.enter_context(observer)
-        undo.enter_context(interruptible())
-        if any("CheckpointFunction" in node.name() for node in nodes):  # the reentrant kind refuses `grad`
-            torch.autograd.backward(ends, upstream)
-            gradients = tuple(leaf.grad for leaf in leaves.values())
-        else:
-            gradients = torch.autograd.grad(ends, list(leaves.values()), upstream, allow_unused=True)
-    named = zip(leaves, gradients, strict=True)
-    return {f"the gradient of {name}": x.detach() for name, x in named if x is not None and is_real(x)}
-
-
-def _random_like(output: Tensor, generator: torch.Generator) -> Tensor:
-    """A random upstream gradient that both half formats hold exactly, so that it is alike in every run."""
-    values = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
-    if values.numel() == 1:
-        values.fill_(1)
-    values *= min(1, _UPSTREAM_NORM / max(1, values.numel()) ** 0.5)
-    return values.bfloat16().half().to(output)
-
-
-def _graph(ends: list[Tensor]) -> list[Any]:
-    seen: dict[Any, None] = {}
-    waiting: list[Any] = [end.grad_fn for end in ends]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen and node.next_functions:
-            seen[node] = None
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return list(seen)

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from ..._internals import autograd, functions, modules
+from ..._internals.tracing import is_compiled_call
 from ..findings import Location, Site
 
 _HIDDEN = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
-_OWN = f"{Path(__file__).parents[1]}{os.sep}"
+_OWN = _HIDDEN[1]
 _RUNS = str(Path(__file__).with_name("runs.py"))
 
 _FRAMEWORK, _LIBRARY, _USER = range(3)
@@ -67,6 +68,8 @@ class Sites:
         self.function: Site | None = None  # the call of the custom function that is running its forward
         self.instruction = (0, 0)  # the same for all the operators of one call from Python
         self.node: Any = None  # the last one that backward has started
+        self.functions: dict[Location, Any] = {}  # the class of the custom function that each line calls
+        self.compiled: Site | None = None  # the first call inside compiled code
 
     def of_call(self, op: str, differentiable: bool) -> Site:
         # Without this frame, which would hold itself, and so every caller's tensors, until a collection.
@@ -77,8 +80,11 @@ class Sites:
         applied = functions.outermost_call([frame for frame, _ in frames])
         self.function = None
         if applied:
-            name, caller = applied
-            self.function = self._in_forward(name, frames[caller:])
+            function, caller = applied
+            self.function = self._in_forward(function.__name__, frames[caller:])
+            self.functions[self.function.location] = function
+        if self.compiled is None and any(is_compiled_call(frame.f_code) for frame, _ in frames):
+            self.compiled = here._replace(op="torch.compile")
         # An operator's node is made just before it runs. Those for a write through a view come just after.
         numbers = range(self._next, autograd.next_node_number())
         self._makers.update(dict.fromkeys(numbers, self.last if self.last.op else here))

@@ -62,9 +62,9 @@ class State:
         else:
             self._captured[id(found)] = found
 
-    def dtypes(self) -> set[torch.dtype]:
+    def tensors(self) -> list[Tensor]:
         held = (table[key] for _, table, key in self._slots())
-        return {tensor.dtype for tensor in (*held, *self._captured.values())}
+        return list({id(tensor): tensor for tensor in (*held, *self._captured.values())}.values())
 
     def _slots(self) -> list[tuple[str, Any, str]]:
         """Each place where a module holds a tensor: its name, a table, and the key there."""

@@ -11,7 +11,6 @@ from ..._formats import FORMATS, HALF_DTYPES
 from ..._keep_fp32 import keep_fp32
 from ..findings import Finding
 from ..judging.failures import diagnose
-from ..report import Report
 from ..running.runs import AS_IS, Job, input_dtype, run
 from ..running.state import copy_nested
 from ..session import Session
@@ -79,13 +78,9 @@ class Trials:
             if self.cast is not None:
                 undo.enter_context(jobs[0].state.working_copies(self.cast))
                 jobs = [_with_inputs_in(self.cast, job) for job in jobs]
-            report = dataclasses.replace(
-                session,
-                report=Report(session.report.target, session.report.thresholds),
-                modes=[mode if self.cast is None else AS_IS],
-                is_ignored=lambda finding: session.is_ignored(dataclasses.replace(finding, mode=mode)),
-                progress=None,
-            ).check(jobs)
+            again = session.for_modes([mode if self.cast is None else AS_IS])
+            again.is_ignored = lambda finding: session.is_ignored(dataclasses.replace(finding, mode=mode))
+            report = again.check(jobs)
         if report.failure is None:
             return report.errors
         return [Finding("unsupported", "error", mode, "forward", "the target", "", jobs[0].caller, "", "")]

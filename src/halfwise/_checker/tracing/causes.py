@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._formats import HALF_DTYPES, name_of
 from ..findings import Anomaly, Site, percent
-from ..measures import all_finite, distance, holds_sentinel, largest
+from ..measures import all_finite, distance, holds_sentinel, largest, share_beyond
 from ..thresholds import Limits, Thresholds
 from .step import Result, Step
 
@@ -16,6 +16,8 @@ from .step import Result, Step
 _CUSTOM_ALLOWANCE = 4
 # An amplifier at least multiplies its operands' error by this. Below it, conditioning is not measured.
 _JUMP = 4
+# A leap puts at least this share of the elements far off, and this number.
+_WIDESPREAD, _FEW_FLIPS = 0.05, 16
 # Results with an error above this are unrelated to the true ones.
 UNRELATED = 0.5
 
@@ -212,6 +214,25 @@ def amplification(result: Result, limits: Limits, thresholds: Thresholds) -> Ano
     if worst and site_is_forward:
         worst.amplified_by = anomaly
     return anomaly
+
+
+def leap(result: Result, limits: Limits, thresholds: Thresholds) -> Anomaly | None:
+    """The operator at which this severe error arose in one go. Without one, it is drift."""
+    step, error, worst = result.step, result.error, result.step.worst
+    if not limits.severe <= error < math.inf or worst is None:
+        return None
+    if error < thresholds.amplification / _JUMP * worst.error:
+        return worst.leap
+    # A ReLU or a maximum flips a few elements at near-ties, whatever the rounding.
+    far = limits.severe * result.gap.size / math.sqrt(result.actual.numel())
+    if share_beyond(result.actual, result.true, far) < max(_WIDESPREAD, _FEW_FLIPS / result.actual.numel()):
+        return None
+    message = (
+        f"operands that are off by {percent(worst.error)} give a result of shape "
+        f"{tuple(result.actual.shape)} that is off by {percent(error)}"
+    )
+    hint = "it is sensitive to the rounding of its operands; compute them, and this step, in float32"
+    return Anomaly("precision", step.site, message, hint, {"error": error})
 
 
 def lost_integers(step: Step) -> Anomaly | None:

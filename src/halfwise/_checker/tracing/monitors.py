@@ -1,12 +1,14 @@
 """Tests that span several operators: of autocast's dtypes, and of what becomes of an overflow."""
 
+import weakref
+
 import torch
 from torch import Tensor
 
 from ..._formats import HALF_DTYPES, name_of
 from ..._internals import operators
-from ..findings import Anomaly, Location, Site
-from ..measures import all_finite
+from ..findings import Anomaly, Location, Site, percent
+from ..measures import all_finite, distance
 from ..running.calls import Call
 from ..running.sites import Sites
 from .step import Step, pick
@@ -31,7 +33,10 @@ class AutocastMonitor:
         if other and other not in given:
             if site.phase == "forward":
                 message = f"it makes {name_of(other)} values under {wanted} autocast"
-                hint = "unless that is meant, take the dtype from torch.get_autocast_dtype or from the input"
+                hint = (
+                    "unless that is meant, take the dtype from torch.get_autocast_dtype or from the input; "
+                    "cuDNN's recurrent layers always run in float16 under autocast"
+                )
                 return Anomaly("autocast", site, message, hint, severity="note")
             if site.inside and (site.module, site.location) not in self._pinned:
                 message = f"backward runs in {name_of(other)} after a forward in {wanted}"
@@ -45,6 +50,40 @@ class AutocastMonitor:
             message = f"it stays in float32 under {wanted} autocast"
             hint = "unless that is meant, cast its inputs with hw.amp.autocast_function or register_autocast"
             return Anomaly("autocast", site, message, hint, severity="note")
+        return None
+
+
+class CacheMonitor:
+    """Finds the weights that autocast takes from its cache after they have changed."""
+
+    def __init__(self) -> None:
+        # By a cast's storage: the weight, and until the cast's first use, the call from Python that made it.
+        self._casts = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, object]]()
+
+    def test(self, call: Call, site: Site, sites: Sites, results: list[Tensor]) -> Anomaly | None:
+        if site.phase == "backward":
+            return None
+        if call.op is operators.CAST and call.reals:
+            (source,), (cast,) = call.reals, results
+            if source.requires_grad and source.is_leaf and source.itemsize > cast.itemsize:
+                self._casts[cast.untyped_storage()] = source, sites.instruction
+            return None
+        for operand in call.reals:
+            weight, maker = self._casts.pop(storage := operand.untyped_storage(), (None, None))
+            # Autocast uses its cast within the call that made it. Any other is the user's own.
+            if weight is None or maker not in (None, sites.instruction):
+                continue
+            if maker is None and weight.numel() * operand.itemsize == storage.nbytes():
+                fresh = weight.detach().to(operand.dtype)
+                cached = fresh.new_empty(0).set_(storage, 0, fresh.shape, fresh.stride())
+                if error := distance(cached, fresh).error:
+                    message = (
+                        f"autocast reuses its cast of a weight of shape {tuple(weight.shape)}, which has "
+                        f"changed by {percent(error)} since"
+                    )
+                    hint = "change weights outside the block, or then call torch.clear_autocast_cache()"
+                    return Anomaly("autocast", site, message, hint, {"error": error}, "error")
+            self._casts[storage] = weight, None
         return None
 
 

@@ -23,6 +23,8 @@ class History:
     rounded_at: Site | None = None  # the last operator that rounded these values
     zeroed_by: Anomaly | None = None  # why some are zero where the shadow's are not
     amplified_by: Anomaly | None = None  # the first operator that magnified this error
+    lost_signal: Anomaly | None = None  # why the values' differences from each other are lost
+    leap: Anomaly | None = None  # the operator at which a small error became this large one
     untested_cast: str = ""  # the name of an input or weight whose cast has yet to be looked at
 
 
@@ -31,6 +33,7 @@ class _Shadow:
     dtype: torch.dtype  # of the tensor
     values: Tensor  # one for each element of the storage
     history: History
+    is_borrowed: bool  # whether `values` are the user's own weights, which must never be written
 
 
 class Shadows:
@@ -51,22 +54,28 @@ class Shadows:
         shadow = self._find(tensor)
         return None if shadow is None else _window(shadow.values, tensor)
 
-    def write(self, tensor: Tensor, values: Tensor, history: History) -> None:
+    def is_borrowed(self, tensor: Tensor) -> bool:
+        shadow = self._find(tensor)
+        return shadow is not None and shadow.is_borrowed
+
+    def write(self, tensor: Tensor, values: Tensor, history: History, borrow: bool = False) -> None:
         """Set the tensor's shadow. `values` may be kept as is, so the caller must not change them later."""
         dtype, capacity = wider(tensor.dtype), _capacity(tensor)
         whole = tensor.numel() == capacity
-        if whole and (values.dtype, values.stride(), _capacity(values)) == (dtype, tensor.stride(), capacity):
-            flat = values.as_strided((capacity,), (1,), 0)
+        is_kept = whole and (values.dtype, values.stride()) == (dtype, tensor.stride())
+        if is_kept := is_kept and (_capacity(values) == capacity or (borrow and values.is_contiguous())):
+            flat = values.as_strided((capacity,), (1,))
         else:
             earlier = None if whole else self._find(tensor)
             if earlier is None:
                 flat = tensor.as_strided((capacity,), (1,), 0).to(dtype, copy=True)
             else:
-                flat, history = earlier.values, _merged(earlier.history, history)
+                flat = earlier.values.clone() if earlier.is_borrowed else earlier.values
+                history = _merged(earlier.history, history)
             # An expanded tensor holds each value once.
             once = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
             _window(flat, tensor)[once].copy_(values[once])
-        self._by_storage[tensor.untyped_storage()] = _Shadow(tensor.dtype, flat, history)
+        self._by_storage[tensor.untyped_storage()] = _Shadow(tensor.dtype, flat, history, borrow and is_kept)
 
     def make_exact(self, tensor: Tensor) -> None:
         if self._find(tensor) is None or tensor.numel() == _capacity(tensor):
@@ -83,7 +92,7 @@ def _capacity(tensor: Tensor) -> int:
 
 
 def _window(flat: Tensor, tensor: Tensor) -> Tensor:
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return flat.as_strided(tensor.shape, tensor.stride(), flat.storage_offset() + tensor.storage_offset())
 
 
 def _merged(rest: History, part: History) -> History:

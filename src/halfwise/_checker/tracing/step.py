@@ -40,7 +40,10 @@ class Step:
 
     def true(self, tensor: Tensor) -> Tensor:
         values = self._shadows.values(tensor)
-        return self.given(tensor) if values is None else values
+        if values is None:
+            return self.given(tensor)
+        # A custom operator may write an argument without declaring it.
+        return values.clone() if self.call.traits.custom and self._shadows.is_borrowed(tensor) else values
 
     def repeat(self, value_of: ValueOf, dtype: torch.dtype = torch.float32) -> list[Any] | None:
         if not self.rounds_operands:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -13,7 +14,7 @@ from ..._formats import HALF_DTYPES, name_of
 from ..._internals import dispatch, operators
 from ...precision._names import SETTINGS, Settings
 from ..findings import Anomaly, Location, Phase, Site, percent
-from ..measures import all_finite, damaged_row, distance, holds_sentinel, largest
+from ..measures import PIECE, all_finite, damaged_row, distance, holds_sentinel, largest
 from ..running.calls import Call, is_real, wider
 from ..running.observer import Observer
 from ..running.reference import CONSTANT, REINTERPRET, Constants
@@ -21,11 +22,14 @@ from ..running.runs import AS_IS
 from ..running.sites import Sites
 from ..running.state import WorkingCopy
 from ..thresholds import Thresholds
-from . import causes
+from . import causes, signals
 from .causes import Absorptions, amplification, beyond_bound, extreme, overflow, underflow
-from .monitors import AutocastMonitor, OverflowMonitor
+from .monitors import AutocastMonitor, CacheMonitor, OverflowMonitor
 from .shadows import History, Shadows
 from .step import Result, Step, pick, redo_in_one_thread
+
+# From this many elements, a matrix of the user's serves as a shadow itself, and is not copied.
+_BORROWED = 1 << 16
 
 
 class Tracer(Observer):
@@ -40,6 +44,7 @@ class Tracer(Observer):
         self.anomalies: dict[Anomaly, None] = {}  # in order
         self.escaped: set[Anomaly] = set()  # those that reached a Python number or an integer
         self.misleading: set[Anomaly] = set()  # those that changed an index or a comparison
+        self.has_flipped = False  # whether any index or comparison differs, if only at a near-tie
         self.errors: dict[tuple[str, Phase], float] = {}  # of each module's last result
         self.site_errors: dict[Site, float] = {}  # and of each site's
         self.in_half: dict[Site, bool] = {}  # whether a site had a half result
@@ -50,6 +55,8 @@ class Tracer(Observer):
         self.reinterpreted: Anomaly | None = None
         self._rounds_products = settings.products is not None
         self._autocast = AutocastMonitor(settings.autocast_dtype) if settings.autocast_dtype else None
+        self._cache = CacheMonitor()
+        self._originals = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()  # of float32 copies
         self._absorptions = Absorptions()
         self._overflows = OverflowMonitor()
         self._constants = constants
@@ -59,10 +66,27 @@ class Tracer(Observer):
         for name, tensor, given in copies:
             if is_real(tensor) and tensor.dtype in HALF_DTYPES and given.dtype is not tensor.dtype:
                 self._add_cast(name, tensor.detach(), given.detach())
+            elif (
+                is_real(tensor)
+                and _can_borrow(given)
+                and given.untyped_storage() is not tensor.untyped_storage()
+            ):
+                self._originals[tensor.untyped_storage()] = given.detach()
 
     def _add_cast(self, name: str, tensor: Tensor, given: Tensor) -> None:
         if tensor.numel() and tensor.shape == given.shape:
-            self.shadows.write(tensor, given.to(torch.float32, copy=True), History(untested_cast=name))
+            borrow = _can_borrow(given)
+            self.shadows.write(
+                tensor, given.to(torch.float32, copy=not borrow), History(untested_cast=name), borrow
+            )
+
+    def _original(self, call: Call) -> Tensor | None:
+        """For a cast of a weight that is still as the user gave it, the user's own tensor."""
+        if call.op is not operators.CAST or not call.reals or call.kwargs.get("dtype") not in HALF_DTYPES:
+            return None
+        original = self._originals.get((weight := call.reals[0]).untyped_storage())
+        is_same = original is not None and not self.shadows.history(weight) and torch.equal(weight, original)
+        return original if is_same else None
 
     def observe(self, call: Call, site: Site) -> Any:
         traits = call.traits
@@ -78,14 +102,20 @@ class Tracer(Observer):
         step = Step(call, site, self.shadows, self._rounds_products)
         every = call.results(returned)
         results = {at: each for at, each in enumerate(every) if is_real(each) and each.numel()}
+        explained = None
         if not results and call.op in (operators.ITEM, operators.CAST):
             self.escaped |= step.blame
             dtype = call.kwargs.get("dtype")
             is_integer = dtype and not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
             if step.histories and is_integer:
-                self._record(causes.lost_integers(step))
+                self._record(explained := causes.lost_integers(step))
         repeat = traits.repeatable and not drew
-        misled = repeat and bool(step.blame) and step.would_differ(every)
+        is_watched = bool(step.histories) and (site.phase == "forward" or bool(step.blame))
+        flipped = repeat and is_watched and step.would_differ(every)
+        self.has_flipped |= flipped
+        misled = flipped and bool(step.blame)
+        if flipped and not (misled or explained):
+            self.misleading.update(filter(None, [signals.changed_decisions(step, every)]))
         if repeat and site.phase == "backward":
             redo_in_one_thread(step, results)
         elif misled:
@@ -99,6 +129,8 @@ class Tracer(Observer):
         self.last[site.phase] = site
         if self._autocast and results:
             self._record(self._autocast.test(call, site, self.sites, list(results.values())))
+        if results:
+            self._record(self._cache.test(call, site, self.sites, list(results.values())))
         self._follow(step, results, repeat)
         return returned
 
@@ -108,7 +140,9 @@ class Tracer(Observer):
             if torch.finfo(dtype).eps > self.limits.eps:
                 self.limits = self.thresholds.limits(torch.finfo(dtype).eps)
         inexact = bool(halves or step.histories or step.rounds_operands)
-        judged = []
+        judged, original = [], self._original(step.call)
+        if original is not None:
+            step.shadow = [original]
         for position, actual in results.items():
             if inexact:
                 true = pick(step.shadow, position, actual) if repeat else None
@@ -125,7 +159,7 @@ class Tracer(Observer):
             if true is None or history is None:
                 self.shadows.make_exact(actual)
             else:
-                self.shadows.write(actual, true, history)
+                self.shadows.write(actual, true, history, borrow=true is original)
 
     def _judge(self, result: Result) -> History | None:
         step, gap, limits = result.step, result.gap, self.limits
@@ -146,11 +180,16 @@ class Tracer(Observer):
                 or amplification(result, limits, self.thresholds)
                 or self._absorptions.test(result, limits, self.thresholds)
             )
-        by_row = step.blame or (anomaly is None and site.phase == "forward")
+        is_forward = site.phase == "forward"
+        # In backward, rows cancel wherever a gradient is nearly zero, so only a sum's own error is sought.
+        may_stall = not (step.call.traits.product or step.call.traits.pointwise)
+        by_row = step.blame or (anomaly is None and (is_forward or may_stall))
         row = damaged_row(result.actual, result.true, gap, limits.severe) if by_row else None
         in_row = dataclasses.replace(result, row=row) if row else None
         if in_row and anomaly is None and not step.blame:
-            anomaly = beyond_bound(in_row, limits) or amplification(in_row, limits, self.thresholds)
+            anomaly = beyond_bound(in_row, limits)
+            if is_forward:
+                anomaly = anomaly or amplification(in_row, limits, self.thresholds)
         if anomaly and anomaly.site is site and anomaly.kind != "unsupported" and step.call.traits.custom:
             self._look_inside(step.call, anomaly)
         self._record(anomaly)
@@ -159,7 +198,11 @@ class Tracer(Observer):
             blame -= self._overflows.harmless
         blame = blame.union(filter(None, [anomaly]))
         self._record_error(result, blame)
-        return History(error, blame, self._rounded_at(result), causes.new_zeros(result))
+        history = History(error, blame, self._rounded_at(result), causes.new_zeros(result))
+        if not blame and gap.finite:
+            history.leap = causes.leap(result, limits, self.thresholds)
+            history.lost_signal = signals.lost_signal(result, limits) if is_forward else None
+        return history
 
     def _record_error(self, result: Result, blame: frozenset[Anomaly]) -> None:
         """Record the growth of error, but not that of a gradient which cancels to nothing."""
@@ -257,3 +300,11 @@ class Tracer(Observer):
         if anomaly:
             self._record(anomaly)
             history.blame = frozenset({anomaly})
+        elif drowned := signals.drowning(site, name, whole[:PIECE], true[:PIECE], self.limits):
+            # Only a note, since the data is at fault and not the code.
+            history.lost_signal = dataclasses.replace(drowned, severity="note")
+
+
+def _can_borrow(given: Tensor) -> bool:
+    """Batch norm writes its statistics without declaring it, but they are vectors."""
+    return is_real(given) and given.dtype is torch.float32 and given.dim() > 1 and given.numel() >= _BORROWED
