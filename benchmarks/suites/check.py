@@ -1,19 +1,24 @@
 """What `hw.check` costs in all modes, against one float64 forward and backward."""
 
 import copy
+import resource
 import time
 from functools import cache, partial
 
+import psutil
 import torch
 import transformers
 
 import halfwise as hw
+from halfwise._checker.running import memory
 
 from ..audit import peak_allocated, weight_bytes
 from ..case import OURS, Case, Table
-from ..workloads import MINILM
+from ..processes import never_enabled
+from ..workloads import GPT2, MINILM, SMOL
 
 STEP, BUDGET = "one float64 step", "60 s"
+WEIGHTS, ESTIMATE = "float32 weights", "its own estimate"
 DEPTHS = (2, 6, 18)
 LINEAR = f"{DEPTHS[0]} layers, scaled"
 # Linear growth gives at least 1. This leaves room for a timing's noise, and quadratic growth is far below.
@@ -72,7 +77,32 @@ def growth(measure):
         yield Case(f"{layers} layers", {}, measured={OURS: measure(layers), LINEAR: per_layer * layers})
 
 
+def resident_mebibytes(_, name, backward):
+    """The peak of a new process above that of its imports, with the model, in all modes on 24 tokens."""
+    loader = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
+    imports = psutil.Process().memory_info().rss
+    model = loader.from_pretrained(name, dtype=torch.float32)
+    inputs = {"input_ids": torch.arange(1000, 1024)[None], "use_cache": False}
+    hw.check(model, kwargs=inputs, backward=backward, suggest=False)
+    peak, weights = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, weight_bytes(model)
+    sizes = {
+        OURS: peak - imports,
+        WEIGHTS: weights,
+        ESTIMATE: weights + memory.estimate(weights, 0, backward),
+    }
+    return {who: size / 2**20 for who, size in sizes.items()}
+
+
+def resident_rows(backward):
+    for title, name in {"distilgpt2": GPT2, "SmolLM2": SMOL}.items():
+        yield Case(title, {}, measured=never_enabled(None).apply(resident_mebibytes, name, backward))
+
+
 def tables():
+    for title, backward, copies in (("with backward", True, 6), ("forward alone", False, 3.5)):
+        yield Table(
+            f"Peak resident size, {title}", resident_rows(backward), {WEIGHTS: 1 / copies}, unit="MiB"
+        )
     yield Table("All modes on MiniLM", time_of_minilm(), {BUDGET: 1})
     seconds(1)  # compiles, whichever tables are chosen
     yield Table("Growth of time with depth", growth(seconds), {LINEAR: LINEAR_TARGET})

@@ -36,7 +36,11 @@ def test_children_are_enabled_and_report_their_own_calls(tmp_path):
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     finished = run("-m", "halfwise", "run", "--report", tmp_path / "program.py", PYTHONPATH=path, expect=5)
     assert finished.stdout.splitlines() == ["True"] * 3 + ["False user False"]
-    assert [line.split()[2] for line in finished.stderr.splitlines() if "cumsum" in line] == ["5", "7", "3"]
+    assert [line.split()[2] for line in finished.stderr.splitlines() if "  cumsum " in line] == [
+        "5",
+        "7",
+        "3",
+    ]
     assert finished.stderr.count("halfwise report, process") == 2
 
 

@@ -7,6 +7,8 @@ import torch
 
 import halfwise as hw
 from halfwise._accelerate.ledger import Entry
+from halfwise._accelerate.reasons import Reason
+from halfwise._cli import next_steps
 from halfwise._cli.report import render
 from tests.fresh import run
 
@@ -62,7 +64,7 @@ signal.raise_signal(signal.SIGINT)
 def rows(report):
     """{(heading, operator, dtype): (calls, milliseconds)}, in the order printed."""
     found, heading = {}, None
-    for line in report[report.index("\nleft to PyTorch") + 1 :].splitlines():
+    for line in report[report.index("\nleft to PyTorch") + 1 :].partition("\n\n")[0].splitlines():
         if line.startswith(" "):
             operator, dtype, calls, time, _ = line.replace(",", "").split()
             found[heading, operator, dtype] = int(calls), float(time)
@@ -115,6 +117,50 @@ def test_the_program_runs_as_it_does_without_a_report(capsys):
     assert watched.stderr.index("IndexError") < watched.stderr.index("halfwise report")
     assert ("left", "_native_multi_head_attention", "bfloat16") in rows(watched.stderr)
     assert rows(watched.stderr)["left", "threshold_backward", "bfloat16"][0] == 2
+
+
+SLOW = """
+import torch, halfwise as hw
+torch.backends.mkldnn.enabled = False
+image, big = torch.randn(1, 4, 8, 8).half(), torch.randn(300, 300).half()
+torch.conv2d(image, image[:, :, :3, :3])
+image.to(torch.float8_e4m3fn).float()
+with hw.disable():
+    big @ big.T.contiguous()
+"""
+
+
+def test_the_slowest_rows_are_explained(tmp_path):
+    (program := tmp_path / "program.py").write_text(SLOW)
+    report = run("-m", "halfwise", "run", "--report", program).stderr
+    assert [key for key in rows(report) if "conv" in key[1]] == [("served", "_convolution", "float16")]
+    assert ("left", "_to_copy", "float8_e4m3fn") in rows(report)
+    details = report.partition("\n  mm, float16")[2].splitlines()[1:5]
+    assert [line.strip() for line in details] == [
+        f"at {program}:8",
+        "big @ big.T.contiguous()",
+        "shapes: (300, 300) (300, 300) in 100% of the calls",
+        "left to PyTorch, since halfwise was switched off",
+    ]
+
+
+def test_suggestions_follow_from_the_figures():
+    def suggested(*entries):
+        return next_steps.render(entries).partition("what to try")[2]
+
+    tiny = Entry(False, "add", torch.float16, 10**5, 0.5, 10**5, 0.5)
+    large = Entry(True, "mm", torch.float16, 10, 1.0)
+    casts = Entry(False, "_to_copy", torch.float16, 10**4, 1.0)
+    off = Entry(False, "mm", torch.float16, 10, 1.0, lines={"a.py:3": 1.0}, reasons={Reason.OFF: 1.0})
+    rare = Entry(False, "sort", torch.float16, 10, 1.0, reasons={Reason.NO_KERNEL: 1.0})
+    assert 'backend="halfwise"' in suggested(tiny, large)
+    assert "Nothing stands out" in suggested(large)
+    assert "Casts take 50%" in suggested(large, casts)
+    assert "a.py:3" in suggested(large, off)
+    assert "sort takes 50%" in suggested(large, rare)
+    assert [line[:4] for line in suggested(tiny, casts, off, rare).splitlines() if line[2:3].isdigit()] == [
+        "  1.", "  2.", "  3.",
+    ]  # fmt: skip
 
 
 def test_the_table():

@@ -9,7 +9,9 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from .._accelerate import ledger
+from .._checker.running import sites
 from .._formats import name_of
+from . import next_steps
 
 _HEADINGS = {False: "left to PyTorch", True: "served by halfwise"}
 
@@ -26,7 +28,7 @@ def start(is_child: bool) -> None:
 
 @functools.cache
 def _start_once() -> None:
-    ledger.start()
+    ledger.start(lambda: sites.users_line(sites.stack()))
     atexit.register(_print)
     # A process that multiprocessing forks runs these finalizers, and no exit handlers.
     multiprocessing.util.register_after_fork(
@@ -43,7 +45,8 @@ def _print() -> None:
         who.append(f"process {os.getpid()}")
     with contextlib.suppress(OSError, ValueError):  # the stream is closed
         # One write, so that the reports of several ranks do not mix.
-        sys.__stderr__.write(render(", ".join(["halfwise report", *who]), entries) + _render_nodes(nodes))
+        table = render(", ".join(["halfwise report", *who]), entries)
+        sys.__stderr__.write(table + _render_nodes(nodes) + next_steps.render(entries))
         sys.__stderr__.flush()
 
 
@@ -53,13 +56,16 @@ def render(title: str, entries: Sequence[ledger.Entry]) -> str:
     total = sum(entry.seconds for entry in entries) or 1.0
     width = max(20, *(len(entry.operator) + 2 for entry in entries))
 
+    dtypes = max(8, *(len(name_of(entry.dtype)) for entry in entries))
+
     def line(label: str, dtype: str, part: Sequence[ledger.Entry]) -> str:
         calls, seconds = sum(entry.calls for entry in part), sum(entry.seconds for entry in part)
-        return f"{label:<{width}}  {dtype:<8} {calls:>11,} {seconds * 1e3:>13,.2f} {seconds / total:>7.1%}"
+        figures = f"{calls:>11,} {seconds * 1e3:>13,.2f} {seconds / total:>7.1%}"
+        return f"{label:<{width}}  {dtype:<{dtypes}} {figures}"
 
     lines = [
         f"{title}: half-precision calls on the CPU",
-        f"{'':<{width}}  {'dtype':<8} {'calls':>11} {'time (ms)':>13} {'share':>7}",
+        f"{'':<{width}}  {'dtype':<{dtypes}} {'calls':>11} {'time (ms)':>13} {'share':>7}",
     ]
     for served, heading in _HEADINGS.items():
         part = [entry for entry in entries if entry.served == served]

@@ -59,6 +59,12 @@ def name_of(op: OpOverload) -> str:
     return op._schema.name.removeprefix("aten::")
 
 
+@functools.cache
+def stem_of(op: OpOverload) -> str:
+    """Alike for an operator and the one that does its work, as `convolution` and `_convolution` are."""
+    return name_of(op).strip("_").removesuffix("_impl")
+
+
 def signature(op: OpOverload) -> str:
     """Its schema, without the namespace and the results."""
     return str(op._schema).partition("::")[2].rpartition(" -> ")[0]

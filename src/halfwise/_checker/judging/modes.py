@@ -75,8 +75,8 @@ class ModeJudge:
             if anomaly.kind != "unsupported" or len(job.detours) == _DETOURS:
                 break
             job = dataclasses.replace(job, detours=job.detours | {detour})
-        verdict.anomalies = dict.fromkeys(refusals, "error") | verdict.anomalies
         for anomaly in refusals:
+            verdict.anomalies[anomaly] = "error"
             verdict.harmed.setdefault(anomaly.site.phase, set()).add(anomaly)
         if refusals:  # the real run ends at the first
             verdict.errors.pop(refusals[0].site.phase, None)

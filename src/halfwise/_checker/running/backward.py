@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._internals import autograd
 from ..._internals.interception import hidden_from_modes
 from ..._process import interruptible
+from . import memory
 from .calls import is_real
 from .observer import Observer
 
@@ -20,6 +21,7 @@ Keep = Callable[[str, Tensor], Any]
 _UPSTREAM_NORM = 64
 # Not one that a user picks, or the gradient would equal an input, and a norm's derivative would cancel.
 _SEED = 0x6772_6164
+_LARGE_BYTES = 1 << 22
 
 
 def gradients(
@@ -55,6 +57,8 @@ def gradients(
             return None
         with hidden_from_modes():
             take(name, gradient)
+            if gradient.nbytes >= _LARGE_BYTES:
+                memory.release()
             return gradient.new_zeros(()).expand_as(gradient)
 
     with ExitStack() as undo:
@@ -69,6 +73,7 @@ def gradients(
                 undo.enter_context(leaf.register_hook(functools.partial(arrived, name)))
             with observer, interruptible():
                 found = torch.autograd.grad(ends, list(named.values()), upstream, allow_unused=True)
+    observer.sites.node = None  # it holds the weights
     for name, gradient in zip(named, found, strict=True):
         take(name, gradient)
     return {name: kept[name] for name in named if kept.get(name) is not None}

@@ -1,12 +1,15 @@
 """How much memory a check will take, and refusing one that cannot fit."""
 
 import contextlib
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
 
-from .runs import Job
+from .state import State
 
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _CONTAINERS_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # As multiples of the float32 sizes, beyond the user's own copy. `python -m benchmarks check` compares.
 _WEIGHTS_IN_FORWARD, _WEIGHTS_IN_BACKWARD, _WEIGHTS_IN_A_STEP, _ACTIVATIONS = 2.3, 4.7, 9, 3
@@ -24,18 +27,22 @@ def available() -> int:
     return max(0, free)
 
 
-def require(job: Job, activation_bytes: int, steps: bool) -> None:
+def release() -> None:
+    """Give freed memory back. glibc keeps that of small tensors, and cannot use it for large ones."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def require(state: State, activation_bytes: int, backward: bool, steps: bool) -> None:
     """Raise `MemoryError` unless the check fits. `steps` says whether it has an optimizer."""
-    weights = sum(
-        4 * each.numel() for each in job.state.tensors() if each.is_cpu and each.is_floating_point()
-    )
-    needed, free = estimate(weights, activation_bytes, job.backward, steps), available()
+    weights = sum(4 * each.numel() for each in state.tensors() if each.is_cpu and each.is_floating_point())
+    needed, free = estimate(weights, activation_bytes, backward, steps), available()
     if needed <= free:
         return
     options = {
-        "leave out the optimizer": estimate(weights, activation_bytes, job.backward),
+        "leave out the optimizer": estimate(weights, activation_bytes, backward),
         "check forward alone, with backward=False or --no-backward": estimate(weights, 0, False),
-        "give smaller inputs": estimate(weights, 0, job.backward, steps),
+        "give smaller inputs": estimate(weights, 0, backward, steps),
     }
     ways = [f"{way} (from {_gibibytes(size)})" for way, size in options.items() if size <= free]
     raise MemoryError(

@@ -17,6 +17,7 @@ from ..._internals.subclasses import plain
 from ..._process import interruptible
 from ...precision._names import SETTINGS
 from ..findings import Location
+from . import memory
 from .backward import Keep, gradients
 from .calls import is_discrete, is_real
 from .detours import Detour, FunctionDetours
@@ -92,6 +93,7 @@ def run(job: Job, mode: str, observer: Observer, keep: Keep | None = None, aroun
     """
     dtype = input_dtype(mode)
     outcome = Run()
+    memory.release()
     with ExitStack() as undo:
         undo.enter_context(_environment(job, mode, is_compiled=isinstance(observer, Absent)))
         observer.detours = job.detours

@@ -115,11 +115,11 @@ def new_zeros(result: Result) -> Anomaly | None:
     if actual.count_nonzero() >= true.count_nonzero():
         return None
     inherited = next((history.zeroed_by for _, history in step.histories if history.zeroed_by), None)
-    lost = (actual == 0) & (true != 0)
+    lost = (actual == 0).logical_and_(true != 0)
     wanted = true[lost].abs()
     if actual.dtype in HALF_DTYPES and wanted.min() < torch.finfo(actual.dtype).tiny:
-        local = result.local
-        if local is not None and (flushed := 2 * local[lost].abs() >= wanted).any():
+        local = result.local_at(lost)
+        if local is not None and (flushed := 2 * local.abs() >= wanted).any():
             loss = f"has {int(flushed.sum())} of its {actual.numel()} values flushed to zero"
             return underflow(step.site, "the result", largest(wanted[flushed]), actual.dtype, loss)
     if inherited:

@@ -99,6 +99,14 @@ class Result:
     def local(self) -> Tensor | None:
         return pick(self.step.local, self.position, self.actual)
 
+    def local_at(self, mask: Tensor) -> Tensor | None:
+        """`local[mask]`. An elementwise operator computes no more than that."""
+        call = self.step.call
+        if not call.traits.pointwise or len(call.reals) < len(call.tensors):
+            return None if self.local is None else self.local[mask]
+        results = self.step.repeat(lambda x: call.operand(x).expand(mask.shape)[mask].to(wider(x.dtype)))
+        return results[self.position] if results else None
+
     @property
     def exact(self) -> Tensor | None:
         return pick(self.step.exact, self.position, self.actual)
