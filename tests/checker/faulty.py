@@ -647,3 +647,40 @@ def a_cast_that_cuts_the_graph():
         return x @ (weight if x.itemsize > 2 else weight.data)  # cause
 
     return target, (torch.randn(4, 8), torch.randn(8, 8))
+
+
+@fault("precision", "aten._to_copy", "bfloat16", backward=False)
+def a_timestep_passes_through_half():
+    def target(x, steps):
+        rounded = steps.to(x.dtype)  # cause
+        angles = rounded.float()[:, None] * torch.logspace(0, -2, 16)
+        return x + angles.sin().to(x.dtype)
+
+    return target, (torch.randn(3, 16), torch.tensor([937, 833, 750]))
+
+
+@fault("nan", "aten.log1p", "bfloat16")
+def a_clamp_below_one_does_nothing():
+    def target(logits):
+        survival = torch.log1p(-logits.sigmoid().clamp(max=1 - 1e-6))  # cause
+        return 1 - survival.sum(-1).exp()
+
+    return target, torch.tensor([[-2.0, 9.0], [0.5, -1.0]])
+
+
+@fault("overflow", "aten.prod", "float16")
+def the_areas_of_boxes():
+    def target(sides):
+        areas = sides.prod(-1)  # cause
+        return areas / areas.amax()
+
+    return target, 200 + 400 * torch.rand(8, 2)
+
+
+@fault("precision", "aten.sub", "bfloat16")
+def a_ratio_of_two_policies():
+    def target(new, old):
+        return (new.sum(-1) - old.sum(-1)).exp()  # cause
+
+    old = -5 * torch.rand(16, 64)
+    return target, (old + torch.randn(16, 64) / 50, old)

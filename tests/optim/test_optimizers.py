@@ -222,6 +222,16 @@ def test_any_layout():
     assert not memory[..., 1::2].any()
 
 
+def test_an_error_in_a_step_changes_nothing():
+    sound, refused = ones(BF16), ones(BF16, 3)
+    sound.grad, refused.grad = torch.ones_like(sound), torch.ones_like(refused).to_sparse()
+    optimizer = hw.optim.AdamW([sound, refused], lr=0.1)
+    with pytest.raises(RuntimeError, match="sparse gradients"):
+        optimizer.step()
+    assert (sound == 1).all()
+    assert not optimizer.state
+
+
 def test_a_step_is_a_write_that_autograd_notices():
     weight = ones(BF16, 3)
     loss = (weight * weight).sum()

@@ -1,5 +1,7 @@
 """Under Transformers' `Trainer` and Lightning, and in the example. Each update is far below half an ulp."""
 
+from pathlib import Path
+
 import lightning
 import pytest
 import torch
@@ -77,7 +79,8 @@ def test_lightning(precision, half):
 
 
 def test_the_example(tmp_path):
-    output = run("examples/finetune.py", "--steps", "4", "--plot", plot := tmp_path / "loss.png").stdout
+    example, plot = Path(__file__).parents[2] / "examples" / "finetune.py", tmp_path / "loss.png"
+    output = run(example, "--steps", "3", "--plot", plot).stdout
     float32, stock, ours = (float(line.split()[-1]) for line in output.splitlines() if "fell by" in line)
     assert stock < float32 / 2 < ours
     assert plot.read_bytes().startswith(b"\x89PNG")

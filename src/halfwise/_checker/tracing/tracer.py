@@ -182,7 +182,7 @@ class Tracer(Observer):
             )
         is_forward = site.phase == "forward"
         # In backward, rows cancel wherever a gradient is nearly zero, so only a sum's own error is sought.
-        may_stall = not (step.call.traits.product or step.call.traits.pointwise)
+        may_stall = result.actual.dim() > 1 and not (step.call.traits.product or step.call.traits.pointwise)
         by_row = step.blame or (anomaly is None and (is_forward or may_stall))
         row = damaged_row(result.actual, result.true, gap, limits.severe) if by_row else None
         in_row = dataclasses.replace(result, row=row) if row else None
