@@ -122,7 +122,7 @@ def new_zeros(result: Result) -> Anomaly | None:
         if local is not None and (flushed := 2 * local.abs() >= wanted).any():
             loss = f"has {int(flushed.sum())} of its {actual.numel()} values flushed to zero"
             return underflow(step.site, "the result", largest(wanted[flushed]), actual.dtype, loss)
-    if inherited:
+    if inherited := inherited or next((each for each in step.blame if each.kind == "nan"), None):
         return inherited
     value = largest(wanted)
     message = f"rounded operands cancel to exactly zero, where the true values are up to {value:.3g}"
