@@ -306,7 +306,7 @@ def log_of_softmax():
 def gradients_flushed():
     def target(x):
         y = x.tanh() * 1e-4  # cause
-        return (y + x.detach()) * 1e-4
+        return (y + x.detach()).tanh() * 1e-4
 
     return target, torch.randn(64)
 
@@ -684,3 +684,12 @@ def a_ratio_of_two_policies():
 
     old = -5 * torch.rand(16, 64)
     return target, (old + torch.randn(16, 64) / 50, old)
+
+
+@fault("precision", "aten.add", "bfloat16")
+def small_offsets_from_box_corners():
+    def target(offsets):
+        boxes = offsets + offsets.new_tensor([1000, 2000, 500, 700])  # cause
+        return torch.cat([boxes, boxes]) * 2
+
+    return target, torch.randn(64, 4)

@@ -267,3 +267,13 @@ def a_weight_changes_between_two_blocks():
 @sound
 def an_input_that_requires_a_gradient_is_written():
     return torch.relu_, torch.randn(64, requires_grad=True)
+
+
+@sound
+def an_untrained_binary_classifier():
+    return nn.Sequential(mlp(nn.ReLU, 4, 32), nn.Linear(32, 1), nn.Sigmoid()), torch.randn(32, 32)
+
+
+@sound
+def means_that_are_nearly_alike():
+    return lambda x: (x.logsumexp(-1), x.mean(-1), x + torch.full_like(x, 1e-5)), torch.rand(32, 4096)

@@ -89,13 +89,72 @@ def test_lost_updates():
 
 def test_every_unsupported_call_is_listed():
     def target(x):
-        spectrum = torch.fft.rfft(x).abs().to(x.dtype)
+        spectrum = torch.fft.rfft(x).abs()
         return torch.special.bessel_j0(spectrum.quantile(0.5, dim=1))
 
     report = hw.check(target, torch.randn(4, 16), modes="bfloat16")
     assert [each.op.rpartition(".")[2] for each in report.errors] == ["rfft", "quantile", "special_bessel_j0"]
     assert report.outcomes["bfloat16"]["forward"].error is None
     assert all("hw.enable()" in each.cures[0] for each in report.errors)
+
+
+def test_a_detour_writes_its_out_argument():
+    def target(x):
+        torch.quantile(x, 0.5, out=(median := x.new_zeros(())))
+        return 1 / median
+
+    report = hw.check(target, torch.rand(9) + 1, modes="bfloat16", backward=False)
+    assert [each.kind for each in report.findings] == ["unsupported"]
+
+
+LOGITS = torch.cat([torch.tensor([7.0, 8, 9, 10]), torch.linspace(-5, 2, 20)])
+RANKINGS = {
+    "widened": lambda x: x.sigmoid().float().argmax(),
+    "scaled": lambda x: (5 * x.sigmoid()).argmax(),
+    "two classes": lambda x: torch.stack([0 * x, x], 1).softmax(-1)[:, 1].argmax(),
+    "by hand": lambda x: (1 / (1 + (-x).exp())).argmax(),
+    "masked": lambda x: x.sigmoid().masked_fill(torch.arange(24) == 23, -torch.inf).topk(3).indices,
+    "one row": lambda x: torch.stack([x, *[x.sin()] * 63]).sigmoid().argmax(1),
+}
+
+
+@pytest.mark.parametrize("name", RANKINGS)
+def test_saturated_scores_are_misranked_with_or_without_enable(name):
+    assert not torch.equal(RANKINGS[name](LOGITS.bfloat16()), RANKINGS[name](LOGITS))
+    (finding,) = hw.check(RANKINGS[name], LOGITS, modes="bfloat16").errors
+    assert finding.op in ("aten.sigmoid", "aten._softmax", "aten.reciprocal")
+    assert not finding.cures
+
+
+class Forgetful(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.linear, self.tensors, self.layers, self.use = (
+            nn.Linear(8, 8),
+            [torch.randn(8)],
+            [nn.Linear(8, 8)],
+            use,
+        )
+
+    def forward(self, x):
+        return self.linear(self.use(self, x))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda self, x: x + self.tensors[0], lambda self, x: self.layers[0](x), lambda _, x: x + LOGITS[:8]],
+)
+def test_what_half_does_not_reach_stays_float32(use):
+    model, x = Forgetful(use), torch.randn(4, 8)
+    for target in (model, lambda x: model(x)):
+        assert [each.kind for each in hw.check(target, x, modes="float16").errors] == ["dtype-mismatch"]
+    with pytest.raises(RuntimeError, match="same dtype"):
+        model.half()(x.half())
+
+
+def test_a_captured_tensor_that_is_passed_to_a_module_is_cast():
+    layer, x = nn.Linear(8, 8), torch.randn(4, 8)
+    assert hw.check(lambda: layer(input=x), modes="float16").ok
 
 
 def test_one_cause_on_several_lines_is_printed_once():

@@ -126,7 +126,9 @@ class Session:
             self._remark("Backward is not checked, since no output has a gradient.")
         self.constants.append(baseline.constants)
         self.functions |= baseline.sites.functions
-        memory.require(job.state, baseline.activation_bytes, job.backward, self.updates is not None)
+        memory.require(
+            job.state, job.tensors(), baseline.activation_bytes, job.backward, self.updates is not None
+        )
         self._starting("float64")
         reference = self._choose_reference(job, expected, baseline)
         reference.run.outputs = {
@@ -163,7 +165,7 @@ class Session:
 
     def _run_float32(self, job: Job, keep: Keep | None = None) -> tuple[Run, Baseline]:
         for _ in range(_DISCOVERIES):
-            memory.require(job.state, 0, job.backward, self.updates is not None)
+            memory.require(job.state, job.tensors(), 0, job.backward, self.updates is not None)
             # A model that is already cast may name its half dtype anywhere.
             baseline = Baseline(job.sites(), torch.float32 if job.halves() else None, job.state)
             with baseline.discovering():

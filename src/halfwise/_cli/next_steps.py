@@ -80,7 +80,7 @@ def _suggestions(entries: Sequence[Entry], total: float) -> Iterator[tuple[float
             share,
             f"{share:.0%} of the time passes while halfwise is off{_at(off)}. Remove that hw.disable().",
         )
-    casts = [each for each in entries if each.operator == "_to_copy"]
+    casts = [each for each in entries if each.operator == "_to_copy" and each.dtype.itemsize > 1]
     if sum(each.calls for each in casts) >= _MANY_CALLS:
         share = sum(each.seconds for each in casts) / total
         yield share, (
@@ -93,7 +93,7 @@ def _suggestions(entries: Sequence[Entry], total: float) -> Iterator[tuple[float
         share = (entry.seconds - entry.small_seconds) / total
         subject = f"{entry.operator} takes {share:.0%} of the time{_at([entry])}."
         if entry.dtype.itemsize == 1:
-            yield share, f"{subject} A CPU has no float8 arithmetic, so cast its operands to bfloat16 once."
+            yield share, f"{subject} float8 is slow on a CPU, so keep these values in bfloat16."
         elif Reason.LAYOUT in entry.reasons:
             yield share, f"{subject} halfwise would serve plain dense tensors there."
         elif Reason.NATIVE not in entry.reasons:

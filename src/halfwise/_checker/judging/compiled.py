@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from ..findings import PHASES, Anomaly, Phase, Site, percent
-from ..measures import distance
+from ..measures import Distance, distance
 from ..running.observer import Absent
 from ..running.runs import Job, Run, run
 from ..thresholds import Limits
 from . import failures
 from .comparing import Comparison
-from .verdict import Verdict, overall_error
+from .verdict import Verdict, overall_error, share_changed
 
 # The compiled results must be this many times as far off as the eager ones.
 _WORSE = 4
+# Near-ties change fewer of an integer output's values than this.
+_MANY_DECISIONS = 0.25
 _HINT = "compute this part in float32, or keep it out of the graph with torch.compiler.disable"
 
 
@@ -67,8 +69,10 @@ def _run(job: Job, mode: str, expected: Run, eager: Verdict) -> _Compiled:
             (expected.outputs if phase == "forward" else expected.gradients) or {},
             eager.compared[phase],
         )
-        if name in before and before[name].counts and result.shape == true[name].shape:
-            found[phase].append(before[name]._replace(gap=distance(result, true[name])))
+        if name in before and before[name].counts:
+            size = before[name].gap.size
+            gap = distance(result, true[name]) if result.shape == true[name].shape else Distance(size, size)
+            found[phase].append(before[name]._replace(gap=gap))
 
     # Each mode's graphs would count against Dynamo's limit, past which it runs eagerly, now and later.
     torch.compiler.reset()
@@ -79,5 +83,7 @@ def _run(job: Job, mode: str, expected: Run, eager: Verdict) -> _Compiled:
     for name, output in (outcome.outputs or {}).items():
         add("forward", name, output)
     errors = {phase: overall_error(phase, each) for phase, each in found.items()}
+    if (changed := share_changed(outcome, expected)) >= max(_MANY_DECISIONS, _WORSE * eager.changed):
+        errors["forward"] = max(changed, errors["forward"])
     failed: Phase = "forward" if outcome.outputs is None else "backward"
     return _Compiled(errors, (failed, failures.summary(outcome.exception)) if outcome.exception else None)

@@ -158,8 +158,8 @@ class UpdateCheck:
         elif stalled:
             worst = max(stalled, key=lambda each: each.lost / each.due)
             faults.append(
-                f"{worst.name} loses {percent(worst.lost / worst.due)} of its {worst.due:,} updates in "
-                f"{name_of(worst.dtype)}; {len(stalled)} of {len(tallies)} parameters barely learn"
+                f"the {name_of(worst.dtype)} parameter {worst.name} loses {percent(worst.lost / worst.due)} "
+                f"of its {worst.due:,} updates; {len(stalled)} of {len(tallies)} parameters barely learn"
             )
         if stuck and not broken:
             faults.append(f"the optimizer's {' and '.join(stuck)} cannot decay in {name_of(worst.dtype)}")

@@ -34,6 +34,7 @@ class Verdict:
         self.errors: dict[Phase, float] = {}  # of the passes that finished
         self.harmed: dict[Phase, set[Anomaly]] = {}  # what harmed each pass
         self.compared: dict[Phase, dict[str, Comparison]] = {"forward": {}, "backward": {}}
+        self.changed = 0.0  # the share of the integer outputs
         self.damaged: Sample | None = None  # for no known cause
         self._expected, self._tracer = expected, tracer
 
@@ -105,28 +106,30 @@ class Verdict:
 
     def _judge_decisions(self, run: Run) -> None:
         """Integers that differ are an error only if some operator changed more than near-ties."""
-        ours, theirs, tracer = run.decisions, self._expected.run.decisions, self._tracer
-        shares = (
-            share_unlike(*(torch.as_tensor(each[x]) for each in (ours, theirs))) for x in ours if x in theirs
-        )
-        if tracer.misleading and (share := max(shares, default=0)) >= tracer.limits.severe:
-            self.harmed["forward"] |= tracer.misleading
-            self.errors["forward"] = max(share, self.errors["forward"])
+        tracer, self.changed = self._tracer, share_changed(run, self._expected.run)
+        # Any other cause has only been passed on to some decision, which may have been a near-tie.
+        causes = {
+            x for x in tracer.misleading if x not in tracer.anomalies or self.changed >= tracer.limits.severe
+        }
+        if causes and self.changed:
+            self.harmed["forward"] |= causes
+            self.errors["forward"] = max(self.changed, self.errors["forward"])
 
     def _judge_signals(self, outputs: dict[str, Tensor], true: dict[str, Tensor]) -> None:
         """What the outputs' norms hide."""
-        limits, notes = self._tracer.limits, []
+        limits = self._tracer.limits
+        notes: list[Anomaly] = []
         for name, each in self.compared["forward"].items():
             history, output = each.history, outputs[name]
-            if history is None or not each.counts or not each.gap.finite:
+            if history is None or not each.counts or each.gap.broken:
                 continue
             site = history.rounded_at or self._tracer.sites.last
-            if anomaly := history.lost_signal or signals.collapse(site, name, output, true[name]):
-                if anomaly.severity == "note":
-                    notes.append(anomaly)
-                else:
-                    self.harmed["forward"].add(anomaly)
-            elif row := signals.damaged_at_its_own_scale(output, true[name], each.gap, limits):
+            found = list(
+                filter(None, (history.lost_signal, signals.ties(history, site, name, output, true[name])))
+            )
+            self.harmed["forward"].update([anomaly for anomaly in found if anomaly.severity is None][:1])
+            notes += found
+            if row := signals.damaged_at_its_own_scale(output, true[name], each.gap, limits):
                 message = (
                     f"{name} is {percent(row.error)} off {row}, and {percent(each.gap.error)} as a whole"
                 )
@@ -147,6 +150,16 @@ class Verdict:
             hint = "look for a cast through .data or under no_grad, and for code that depends on the dtype"
             site = self._tracer.last.get("forward", self._tracer.sites.last)._replace(phase="backward")
             self.harmed["backward"].add(Anomaly("precision", site, message, hint, {"count": len(missing)}))
+
+
+def share_changed(run: Run, expected: Run) -> float:
+    """Of the worst integer or boolean output."""
+    pairs = (
+        (value, expected.decisions[name])
+        for name, value in run.decisions.items()
+        if name in expected.decisions
+    )
+    return max((share_unlike(*map(torch.as_tensor, pair)) for pair in pairs), default=0.0)
 
 
 def overall_error(phase: Phase, results: list[Comparison]) -> float:

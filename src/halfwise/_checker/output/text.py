@@ -57,7 +57,7 @@ def _cause(group: list[Finding], report: Report) -> list[str]:
         lines += [f"    {source}"] if (source := source_line(report, location)) else []
     messages = [first.message]
     if first.kind == "lost-update" and len(group) > 1:  # each format loses them in its own way
-        messages = [f"in {finding.mode}, {finding.message}" for finding in group]
+        messages = list(dict.fromkeys(finding.message for finding in group))
     for paragraph in (
         *messages,
         f"modes: {modes_of(group)}",
@@ -152,7 +152,7 @@ def size_of_error(outcome: Outcome) -> str:
 def place(group: list[Finding]) -> str:
     first = group[0]
     others = len({module for finding in group for module in finding.modules}) - 1
-    text = f" in {first.module}" if first.module else ""
+    text = f" in {'module ' * first.module.isdecimal()}{first.module}" if first.module else ""
     return text + (f" and {counted(others, 'other module')}" if others > 0 and not first.drift else "")
 
 

@@ -23,10 +23,12 @@ def in_float32(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     """The call on widened arguments, with its results rounded."""
     halves = [each for each in tensors_in((args, kwargs)) if each.dtype in HALF_DTYPES]
     widen = functools.partial(_cast, HALF_DTYPES, torch.float32)
-    wide = widen(args)
-    result = function(*wide, **{name: widen(value) for name, value in kwargs.items()})
-    if halves and args and args[0] is halves[0] and result is wide[0]:  # it works in place
-        return args[0].copy_(result)
+    wide, named = widen(args), {name: widen(value) for name, value in kwargs.items()}
+    result = function(*wide, **named)
+    for given, copy in zip(tensors_in((args, kwargs)), tensors_in((wide, named)), strict=True):
+        if copy is not given and any(copy is each for each in tensors_in([result])):  # it was written
+            (given if given.shape == copy.shape else given.resize_(copy.shape)).copy_(copy)
+            result = given if result is copy else result
     return _cast((torch.float32,), halves[0].dtype, result) if halves else result
 
 
@@ -44,11 +46,17 @@ class FunctionDetours(torch.overrides.TorchFunctionMode):
     def __init__(self, detours: frozenset[Detour], caller: Location) -> None:
         super().__init__()
         self._detours, self._caller = detours, caller
+        self._owed: torch.dtype | None = None  # to the real values that come of a detour's complex result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            is_back = self._owed and any(each.is_complex() for each in tensors_in(args))
+            return _cast((torch.float32,), self._owed, result) if self._owed and is_back else result
         except Exception:
             if (name_of_function(func), sites.users_line(sites.stack()) or self._caller) not in self._detours:
                 raise
-        return in_float32(func, args, kwargs or {})
+        result = in_float32(func, args, kwargs or {})
+        if any(each.is_complex() for each in tensors_in([result])):
+            self._owed = next((each.dtype for each in tensors_in(args) if each.dtype in HALF_DTYPES), None)
+        return result

@@ -6,7 +6,9 @@ import platform
 from pathlib import Path
 
 import psutil
+from torch import Tensor
 
+from .calls import is_real
 from .state import State
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -33,23 +35,23 @@ def release() -> None:
         _GLIBC.malloc_trim(0)
 
 
-def require(state: State, activation_bytes: int, backward: bool, steps: bool) -> None:
+def require(state: State, inputs: list[Tensor], activation_bytes: int, backward: bool, steps: bool) -> None:
     """Raise `MemoryError` unless the check fits. `steps` says whether it has an optimizer."""
-    weights = sum(4 * each.numel() for each in state.tensors() if each.is_cpu and each.is_floating_point())
-    needed, free = estimate(weights, activation_bytes, backward, steps), available()
+    weights, given = (
+        sum(4 * x.numel() for x in each if is_real(x) and x.is_cpu) for each in (state.tensors(), inputs)
+    )
+    needed, free = estimate(weights + given, activation_bytes, backward, steps), available()
     if needed <= free:
         return
     options = {
-        "leave out the optimizer": estimate(weights, activation_bytes, backward),
-        "check forward alone, with backward=False or --no-backward": estimate(weights, 0, False),
+        "leave out the optimizer": estimate(weights + given, activation_bytes, backward),
+        "check forward alone, with backward=False or --no-backward": estimate(
+            weights + given, activation_bytes, False
+        ),
         "give smaller inputs": estimate(weights, 0, backward, steps),
     }
-    ways = [f"{way} (from {_gibibytes(size)})" for way, size in options.items() if size <= free]
+    ways = [way for way, size in options.items() if size <= free]
     raise MemoryError(
-        f"check: this needs about {_gibibytes(needed)} more memory, and {_gibibytes(free)} is free; "
+        f"check: this needs about {needed >> 20:,} MiB more memory, and {free >> 20:,} MiB is free; "
         + ", or ".join([*ways, "check one submodule at a time"])
     )
-
-
-def _gibibytes(size: int) -> str:
-    return f"{size / 2**30:.3g} GiB"

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._containers import tensors_in
 from ..._formats import FORMATS
 from ..._internals.tensors import is_plain
 from ..findings import Location, Site
 from ..measures import extent
 from .calls import Call, is_real
 from .observer import Observer
-from .sites import Sites
-from .state import State, WorkingCopy, attributes_restored, autograd_state_restored
+from .sites import Sites, module_calls
+from .state import State, WorkingCopy, attributes_restored, autograd_state_restored, members
 
 CONSTANT = torch.ops.aten.lift_fresh.default  # what `torch.tensor` ends in
 REINTERPRET = torch.ops.aten.view.dtype
@@ -68,6 +69,7 @@ class Baseline(Reference):
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._tensors: list[weakref.ref[Tensor]] = []
         self._modules: list[nn.Module] = []
+        self._inner: set[int] = set()  # those that were reached from inside a module
         self._undo = ExitStack()
         # `torch.tensor` rounds before any operator runs, so only this run can tell what the values were.
         self.constants: Constants = defaultdict(list)
@@ -103,6 +105,10 @@ class Baseline(Reference):
 
     def _capture(self, tensor: Tensor) -> None:
         self._tensors.append(weakref.ref(tensor))
+        if calls := module_calls():
+            passed = tensors_in((calls[-1]["args"], calls[-1]["kwargs"]), (), members)
+            if not any(each is tensor for each in passed):
+                self._inner.add(id(tensor))
         self._undo.enter_context(autograd_state_restored(tensor))
         storage = tensor.untyped_storage()
         self._known.add(storage)
@@ -116,6 +122,8 @@ class Baseline(Reference):
         def notice(module: nn.Module, inputs: Any) -> None:
             if threading.get_ident() == thread and id(module) not in seen:
                 self._modules.append(module)
+                if len(module_calls()) > 1:
+                    self._inner.add(id(module))
                 for each in module.modules():
                     seen.add(id(each))
                     self._undo.enter_context(attributes_restored(each))
@@ -132,6 +140,7 @@ class Baseline(Reference):
         found = [each for reference in references if (each := reference()) is not None]
         for each in found:
             self._state.add(each)
+        self._state.out_of_reach |= self._inner & set(map(id, found))
         return bool(found)
 
 

@@ -57,6 +57,11 @@ def users_line(frames: Frames) -> Location | None:
     return library
 
 
+def module_calls() -> list[dict[str, Any]]:
+    """The local variables of each module call that is under way, the outermost last."""
+    return [frame.f_locals for frame, _ in stack() if frame.f_code is modules.MODULE_CALL]
+
+
 class Sites:
     """Locates one run's calls. For backward, it remembers which forward call made each autograd node."""
 

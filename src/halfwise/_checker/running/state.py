@@ -38,6 +38,8 @@ class State:
         self.paths: dict[int, str] = {}  # of modules, by id
         self._roots: list[nn.Module] = []
         self._captured: dict[int, Tensor] = {}
+        # The modules and tensors that a module uses without holding them, so that its `half()` misses them.
+        self.out_of_reach: set[int] = set()
 
     def add_module(self, root: nn.Module, path: str) -> None:
         if id(root) in self.paths:
@@ -88,8 +90,11 @@ class State:
             in_modules = None if dtype in HALF_DTYPES else dtype
             pairs: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor's copy and values, by its id
             for identity, tensor in self._captured.items():
-                pairs[identity] = tensor, tensor.data
-                undo.enter_context(_data_replaced(tensor, in_modules if identity in held else dtype))
+                pairs[identity], is_left = (
+                    (tensor, tensor.data),
+                    identity in held or identity in self.out_of_reach,
+                )
+                undo.enter_context(_data_replaced(tensor, in_modules if is_left else dtype))
             copies: dict[int, WorkingCopy] = {}
             for _, table, key, tensor in slots:
                 if id(tensor) not in pairs:
@@ -97,7 +102,7 @@ class State:
                 undo.callback(table.__setitem__, key, tensor)
                 table[key] = pairs[id(tensor)][0]
             if dtype in HALF_DTYPES:
-                for root in self._roots:
+                for root in (each for each in self._roots if id(each) not in self.out_of_reach):
                     owner = nn.Module if isinstance(root, torch.jit.ScriptModule) else type(root)
                     (owner.half if dtype is torch.float16 else owner.bfloat16)(root)
             for name, table, key, tensor in slots:

@@ -18,6 +18,8 @@ from ..judging.updates import OptimizerFactory
 from ..running.runs import Job
 from ..session import Session
 
+# A pass that is still this far off has not been cured, though no cause is found.
+_FAR_OFF = 0.5
 _NUMERIC = ("unsupported", "overflow", "underflow", "nan", "precision", "lost-update")
 
 
@@ -45,7 +47,9 @@ def add_cures(session: Session, jobs: Sequence[Job]) -> None:
         left = {(each.mode, each.cause) for each in after.errors}
         for finding in findings if after.failure is None else ():
             is_swapped = any(mode == finding.mode for mode, _ in left - known)  # for another fault
-            if (finding.mode, finding.cause) not in left and not is_swapped:
+            was, now = (each.outcomes[finding.mode][finding.phase] for each in (report, after))
+            is_hidden = now.status != "error" and (was.error or 0) >= _FAR_OFF <= (now.error or 0)
+            if (finding.mode, finding.cause) not in left and not (is_swapped or is_hidden):
                 cured[finding] = (*cured.get(finding, ()), cure.advice)
     report.findings = [dataclasses.replace(each, cures=cured.get(each, ())) for each in report.findings]
 

@@ -24,6 +24,7 @@ class History:
     zeroed_by: Anomaly | None = None  # why some are zero where the shadow's are not
     amplified_by: Anomaly | None = None  # the first operator that magnified this error
     lost_signal: Anomaly | None = None  # why the values' differences from each other are lost
+    squashed_at: Site | None = None  # the operator, such as a sigmoid, that saturated some of them
     leap: Anomaly | None = None  # the operator at which a small error became this large one
     untested_cast: str = ""  # the name of an input or weight whose cast has yet to be looked at
 

@@ -55,6 +55,7 @@ class Tracer(Observer):
         self.reinterpreted: Anomaly | None = None
         self._rounds_products = settings.products is not None
         self._autocast = AutocastMonitor(settings.autocast_dtype) if settings.autocast_dtype else None
+        self._has_halves = False
         self._cache = CacheMonitor()
         self._originals = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()  # of float32 copies
         self._absorptions = Absorptions()
@@ -139,12 +140,13 @@ class Tracer(Observer):
         for dtype in halves:  # code may pin a coarser format than the mode's
             if torch.finfo(dtype).eps > self.limits.eps:
                 self.limits = self.thresholds.limits(torch.finfo(dtype).eps)
+        self._has_halves |= bool(halves)
         inexact = bool(halves or step.histories or step.rounds_operands)
         judged, original = [], self._original(step.call)
         if original is not None:
             step.shadow = [original]
         for position, actual in results.items():
-            if inexact:
+            if inexact or (step.site.op in signals.SQUASHING and self._has_halves):
                 true = pick(step.shadow, position, actual) if repeat else None
             else:
                 true = None if all_finite(actual) or not repeat else actual.clone()
@@ -166,7 +168,9 @@ class Tracer(Observer):
         site, error = step.site, gap.error
         if error == 0 and gap.finite:
             self._record_error(result, frozenset())
-            return None
+            # Whole logits are exact, and so is their sigmoid in float32, until it is cast.
+            squashed_at = signals.squashing(result, limits) if site.phase == "forward" else None
+            return squashed_at and History(squashed_at=squashed_at)
         anomaly = None
         if not gap.finite:
             anomaly = causes.not_finite(result)
@@ -202,6 +206,7 @@ class Tracer(Observer):
         if not blame and gap.finite:
             history.leap = causes.leap(result, limits, self.thresholds)
             history.lost_signal = signals.lost_signal(result, limits) if is_forward else None
+        history.squashed_at = signals.squashing(result, limits) if is_forward else None
         return history
 
     def _record_error(self, result: Result, blame: frozenset[Anomaly]) -> None:
@@ -301,8 +306,7 @@ class Tracer(Observer):
             self._record(anomaly)
             history.blame = frozenset({anomaly})
         elif drowned := signals.drowning(site, name, whole[:PIECE], true[:PIECE], self.limits):
-            # Only a note, since the data is at fault and not the code.
-            history.lost_signal = dataclasses.replace(drowned, severity="note")
+            history.lost_signal = dataclasses.replace(drowned, hint="remove the offset before the cast")
 
 
 def _can_borrow(given: Tensor) -> bool:
