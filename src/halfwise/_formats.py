@@ -7,6 +7,9 @@ import torch
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # float32 holds every value of these, so a kernel converts and sums among them with one rounding.
 FLOAT32_AND_HALF = frozenset((torch.float32, *HALF_DTYPES))
+FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+# The 8-bit types that a product's weights may have. Both half dtypes hold every value of these.
+BYTE_DTYPES = (torch.int8, *FLOAT8_DTYPES)
 
 
 @dataclass(frozen=True)

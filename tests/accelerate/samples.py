@@ -56,6 +56,7 @@ ELSEWHERE = {
         "tests/sweep/layers.py",
     ),
     "scaled_dot_product_attention": "tests/accelerate/test_attention.py",  # with dropout
+    **dict.fromkeys(("_weight_int8pack_mm", "_scaled_mm", "_to_copy"), "tests/quantized/test_enable.py"),
     "_coalesce": "tests/accelerate/test_sums_others.py",
     "_to_dense": "tests/accelerate/test_sums_others.py",
     "special_zeta.self_scalar": "tests/special/test_enable.py",

@@ -75,6 +75,10 @@ FUNCTIONS = {
     "matmul batched": Call(hw.matmul, [(2, 4, 8), (2, 8, 6)]),
     "linear": Call(hw.linear, _LAYER),
     "linear activated": Call(lambda *layer: hw.linear(*layer, activation="silu"), [(2, 2, 8), *_LAYER[1:]]),
+    "linear 8-bit": Call(
+        lambda x, weight, *others: hw.linear(x, weight, others[0], scale=others[1]),
+        [(4, 8), torch.arange(48, dtype=torch.int8).view(6, 8), (6,), (6,)],
+    ),
     "mlp": Call(lambda x, *p: hw.mlp(x, p[::2], p[1::2]), _STACK),
     "regroup": Call(lambda *values: hw.regroup(values, *SPEC), _VALUES),
     "tabulate": Call(_tabulated, [(4, 8)]),

@@ -36,6 +36,11 @@ def averaged(x, end):
     return x + average + end
 
 
+def quantized(function, x):
+    weight = (torch.arange(130 * 203) % 251 - 125).view(130, 203)
+    return function(x, weight.float().to(torch.float8_e4m3fn), torch.linspace(0.001, 0.01, 130))
+
+
 attend = functools.partial(F.scaled_dot_product_attention, scale=0.1)
 
 JOBS = {
@@ -45,6 +50,11 @@ JOBS = {
     "16 rows": Job(F.linear, [(15, 203), (130, 203)]),
     "32 rows": Job(F.linear, [(30, 203), (130, 203)]),
     "mlp": Job(mlp, [(30, 40), (50, 40), (50,)], lambda *inputs: F.silu(F.linear(*inputs))),
+    "8-bit weights": Job(
+        functools.partial(quantized, lambda x, weight, scale: hw.linear(x, weight, scale=scale)),
+        [(3, 203)],
+        functools.partial(quantized, lambda x, weight, scale: F.linear(x, weight.double()) * scale),
+    ),
     "lookup": Job(F.silu, [(300, 300)]),
     "regroup": Job(
         functools.partial(regroup, hw.regroup), [(70, 22), (70, 46)], functools.partial(regroup, sliced)

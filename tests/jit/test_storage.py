@@ -12,6 +12,7 @@ from halfwise._backends.cpu.gemm.launch import bind
 from halfwise._backends.cpu.gemm.shapes import Layout, describe
 from halfwise._backends.cpu.jit import F32, I8, I32, STORAGE_TYPES, Pointer, Schedule, kernel, loop
 from halfwise._backends.cpu.jit.storage import StorageType
+from halfwise._formats import BYTE_DTYPES, FLOAT8_DTYPES
 from tests.guarded import guard_scratch, guarded
 from tests.oracle import assert_same_bits
 from tests.tensors import every_value, laid_out
@@ -48,6 +49,25 @@ def test_narrowing(isa, dtype):
     assert_same_bits(converted(floats, dtype, isa), floats.to(dtype))
 
 
+@pytest.mark.parametrize("stored", BYTE_DTYPES, ids=str)
+@pytest.mark.parametrize("flushing", [False, True])
+def test_every_byte_widens_exactly(isa, stored, flushing):
+    values = torch.arange(256, dtype=torch.uint8).view(stored)
+    torch.set_flush_denormal(flushing)
+    try:
+        widened = converted(values, torch.float32, isa)
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(widened, values.float())
+
+
+@pytest.mark.parametrize("stored", FLOAT8_DTYPES, ids=str)
+def test_narrowing_to_float8(isa, stored):
+    tops = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    floats = torch.cat([tops, tops | 1, tops | 0xFFFF]).view(torch.float32)
+    assert torch.equal(converted(floats, stored, isa).view(torch.uint8), floats.to(stored).view(torch.uint8))
+
+
 @pytest.mark.parametrize("stored", [torch.uint8, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("chosen", "rows", "layout"),
@@ -63,6 +83,6 @@ def test_a_row_of_the_table_is_all_that_a_product_needs(stored, chosen, rows, la
     _, geometry = describe(Form.MM, *(Layout(None, x.shape, x.stride()) for x in (a, b)), None, None)
     variant = Variant(a.dtype, b.dtype, out.dtype, route.a_order(geometry), route.b_order(geometry))
     bind(chosen, geometry, variant, isas.current(), 2).run(
-        a.data_ptr(), b.data_ptr(), out.data_ptr(), 0, 0, 1, 0
+        a.data_ptr(), b.data_ptr(), out.data_ptr(), 0, 0, 0, 1, 0
     )
     assert torch.equal(out.double(), a.double() @ b.double())

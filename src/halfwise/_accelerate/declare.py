@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends import tabulated
+from .._formats import FLOAT8_DTYPES
 from .._internals.operators import aten_operator
 from . import (
     elementwise,
@@ -21,6 +22,7 @@ from .override import Function, Out, Override
 from .whole import Widening
 
 HALF = frozenset((torch.bfloat16, torch.float16))
+FLOAT8 = frozenset(FLOAT8_DTYPES)
 # Under autocast, a layer that is served above autograd gets float32, and does the casting.
 HALF_OR_AUTOCAST = HALF | {torch.float32}
 
@@ -85,7 +87,7 @@ def sparse_product(name: str) -> Function:
 
 
 def product(name: str, function: Function) -> Override:
-    return Override(name, HALF, function, out=Out.PASSED, sparse=sparse_product(name))
+    return Override(name, HALF | FLOAT8, function, out=Out.PASSED, sparse=sparse_product(name))
 
 
 def table(name: str, function: Function) -> Override:

@@ -30,6 +30,9 @@ from .recomputation import as_in_forward
 BELOW_AUTOGRAD, ABOVE_AUTOGRAD = "BackendSelect", "AutogradCPU"
 # Where `vmap` breaks some operators up, before either of those.
 IN_VMAP = "FuncTorchBatched"
+# Just below autograd. The calls that PyTorch's own kernels make skip it, and so pay for no hook there.
+# Those on tensors that were made in inference mode skip it too.
+OUTERMOST = "ADInplaceOrView"
 
 # The switch.
 active = False
@@ -108,7 +111,7 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
 
     Every call of `op` pays for it, on any device, so a call that no handler takes runs no other Python.
     """
-    is_last, is_upper = key not in (BELOW_AUTOGRAD, ABOVE_AUTOGRAD), key == ABOVE_AUTOGRAD
+    is_last, is_upper = key not in (BELOW_AUTOGRAD, OUTERMOST, ABOVE_AUTOGRAD), key == ABOVE_AUTOGRAD
     hand_back = dispatch.current_kernel(op, key) if is_last else dispatch.redispatcher(op)
     # By a call's keys: making a key set costs as much as the rest of this.
     onward: dict[int, Any] = {}
@@ -118,6 +121,8 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
     usual = () if promotes else (torch.Tensor, torch.nn.Parameter)
     is_factory, takes_lists = "Tensor" not in "".join(types), not {"Tensor[]", "Tensor?[]"}.isdisjoint(types)
     dtype_of = _promoted_dtype if promotes else _requested_dtype if is_factory else _first_dtype
+    if key == OUTERMOST:
+        usual, dtype_of = (), _narrower_dtype
     need_no_alias = are_plain if takes_lists else are_plain_or_lists
 
     def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -153,6 +158,14 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
 
 def _promoted_dtype(arguments: Sequence[Any], keywords: Any) -> Any:
     return torch.result_type(*map(plain, arguments[:2]))
+
+
+def _narrower_dtype(arguments: Sequence[Any], keywords: Any) -> Any:
+    """Of a cast, its 8-bit side if it has one. Its source may be a Python number."""
+    target = keywords.get("dtype")
+    if target is None or target.itemsize == 1 or not isinstance(arguments[0], torch.Tensor):
+        return target
+    return plain(arguments[0]).dtype
 
 
 def _first_dtype(arguments: Sequence[Any], keywords: Any) -> Any:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from .._backends.cpu.gemm import Form, product
+from .._backends.cpu.gemm import Form, product, scaled_product
 from .._backends.operands import check_storages
+from .._formats import FLOAT8_DTYPES, FLOAT32_AND_HALF
 from .._internals import dispatch
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -25,6 +26,47 @@ def added(
 
 def _is_plain(scale: Any, largest: float) -> bool:
     return type(scale) in (int, float) and (scale == 0 or _FLOAT32.tiny <= abs(scale) <= largest)
+
+
+def int8_product(x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor | None:
+    """`_weight_int8pack_mm`, for the calls that PyTorch takes."""
+    is_valid = x.dim() == 2 and x.stride(1) == 1 and weight.dtype is torch.int8 and weight.is_contiguous()
+    if not is_valid or scales.dtype is not x.dtype or scales.shape != weight.shape[:1]:
+        return None
+    return scaled_product(Form.LINEAR, x, weight, scales, None, x.dtype)
+
+
+def scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> torch.Tensor | None:
+    """`_scaled_mm`, with a scale for each operand, or for each row of A and each column of B."""
+    dtype = out_dtype or a.dtype
+    if not (
+        a.dim() == b.dim() == 2 and b.dtype in FLOAT8_DTYPES and dtype in (*FLOAT32_AND_HALF, *FLOAT8_DTYPES)
+    ):
+        return None
+    by_tensor = scale_a.numel() == scale_b.numel() == 1
+    by_line = (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
+    by_line = by_line and scale_a.is_contiguous() and scale_b.is_contiguous()
+    if not (by_tensor or by_line) or not scale_a.dtype is scale_b.dtype is torch.float32:
+        return None
+    if scale_result is not None or (bias is not None and bias.shape != b.shape[1:]):
+        return None  # PyTorch's CPU kernels differ on whether the result is scaled
+    check_storages(a, scale_a, scale_b, bias)
+    # The kernels add a bias of their output's dtype.
+    wide = dtype if bias is None or bias.dtype is dtype else torch.float32
+    scaled = a.float().mul_(scale_a.view(-1, 1))
+    result = scaled_product(
+        Form.MM, scaled, b, scale_b.view(-1), None if bias is None else bias.to(wide), wide
+    )
+    return None if result is None else result.to(dtype)
 
 
 def addbmm(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> torch.Tensor | None:

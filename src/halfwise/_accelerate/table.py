@@ -23,6 +23,7 @@ from .._internals.operators import OpOverload, aten_operator
 from . import (
     attention,
     backward,
+    casts,
     declare,
     elementwise,
     functional,
@@ -39,7 +40,7 @@ from . import (
     whole,
     widened,
 )
-from .declare import HALF, HALF_OR_AUTOCAST
+from .declare import FLOAT8, HALF, HALF_OR_AUTOCAST
 from .functional import Group, in_float32, outside_autocast
 from .override import Form, Function, Out, Override, forms
 from .whole import Widening
@@ -51,9 +52,14 @@ OVERRIDES = {
         declare.product("bmm", partial(products.product, Product.BMM)),
         declare.product("mv", partial(products.product, Product.MV)),
         declare.product("addmm", partial(products.added, Product.MM)),
-        Override("baddbmm", HALF, partial(products.added, Product.BMM), out=Out.PASSED),
+        Override("baddbmm", HALF | FLOAT8, partial(products.added, Product.BMM), out=Out.PASSED),
         declare.product("addmv", partial(products.added, Product.MV)),
         Override("addbmm", HALF, products.addbmm),
+        Override("_weight_int8pack_mm", HALF, products.int8_product),
+        Override("_scaled_mm", FLOAT8, products.scaled_mm),
+    ],
+    "the [8-bit casts](8-bit.md#under-enable)": [
+        Override("_to_copy", FLOAT8 | {torch.int8}, casts.to_copy, backend=hooks.OUTERMOST),
     ],
     "the [convolution kernels](acceleration.md#who-computes-a-convolution)": [
         Override("_convolution", HALF, convolution.forward),
@@ -333,7 +339,8 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
         upper = hooks.Handler(above, None, large_only=override.large_only, unrecorded=unrecorded)
         handlers = {hooks.ABOVE_AUTOGRAD: upper}
         if override.backend:
-            handlers |= dict.fromkeys(override.backend.split(), hooks.Handler(below, None))
+            keys = dispatch.OUTERMOST_CAST_KEYS if override.backend == hooks.OUTERMOST else None
+            handlers |= dict.fromkeys(override.backend.split(), hooks.Handler(below, keys))
         else:
             keys = None if override.out is Out.WHOLE else dispatch.DENSE_CPU_KEYS
             handlers[hooks.BELOW_AUTOGRAD] = hooks.Handler(

@@ -2,8 +2,8 @@
 
 import torch
 
-from .._formats import HALF_DTYPES
-from .cpu.gemm import Form, product
+from .._formats import FLOAT32_AND_HALF, HALF_DTYPES
+from .cpu.gemm import Form, product, scaled_product
 from .operands import check_memory, check_storages
 from .reference import products as reference
 
@@ -37,6 +37,22 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     else:
         check_memory(x, weight, bias)
     return reference.linear(x, weight, bias)
+
+
+def scaled_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    activation: str,
+) -> torch.Tensor:
+    """A layer with 8-bit weights, whose arguments have been checked."""
+    if x.is_cpu and x.dtype in FLOAT32_AND_HALF and (scale is None or scale.dtype in FLOAT32_AND_HALF):
+        result = scaled_product(Form.LINEAR, as_one_matrix(x), weight, scale, bias, x.dtype, activation)
+        if result is not None:
+            return result
+    check_memory(x, weight, scale, bias)
+    return reference.scaled_linear(x, weight, scale, bias, activation)
 
 
 def as_one_matrix(stack: torch.Tensor) -> torch.Tensor:

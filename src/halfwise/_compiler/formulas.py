@@ -166,6 +166,19 @@ class Formula:
         )
         return bound.then(op, sizes)
 
+    def part(self, last: int, dtype: torch.dtype) -> Formula:
+        """The formula of one of its terms."""
+        needed = {last}
+        for place in range(last, -1, -1):
+            needed.update(self.terms[place].operands if place in needed else ())
+        moved = {place: new for new, place in enumerate(sorted(needed))}
+        terms = (self.terms[place] for place in moved)
+        return Formula(
+            self.shape,
+            dtype,
+            tuple(t._replace(operands=tuple(moved[at] for at in t.operands)) for t in terms),
+        )
+
     def then(self, op: str, detail: Any = None, dtype: torch.dtype | None = None) -> Formula:
         return Formula(
             self.shape, dtype or self.dtype, (*self.terms, Term(op, (len(self.terms) - 1,), detail))
@@ -309,7 +322,10 @@ def by_pieces(function: Callable[..., Formula], *operands: Any) -> Formula | Pie
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """activation(alpha · a b + beta · addend), of stored batches of matrices, under any contiguous shape."""
+    """activation(alpha · scale · a b + beta · addend), of stored batches of matrices.
+
+    It may have any contiguous shape. The scale multiplies element by element.
+    """
 
     shape: Shape
     dtype: torch.dtype
@@ -319,10 +335,11 @@ class Product:
     alpha: float = 1.0
     beta: float = 1.0
     activation: str = "none"
+    scale: Formula | None = None
 
     @property
     def accesses(self) -> Iterator[Access]:
-        return (each.access for each in (self.a, self.b, self.addend) if each)
+        return (each.access for each in (self.a, self.b, self.addend, self.scale) if each)
 
     @property
     def matrices(self) -> Shape:

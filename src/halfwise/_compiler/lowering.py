@@ -15,6 +15,7 @@ from .._backends.strides import may_overlap_itself
 from .._internals.compiler import may_write, name_of
 from .._internals.operators import UNDECLARED_VIEWS, OpOverload
 from . import products, steps, views
+from .dequantizing import dequantized
 from .driver import Driver
 from .formulas import Buffer, Formula, Pieces, Product, Unsupported, Value, load, number
 from .sizes import (
@@ -147,7 +148,7 @@ class Lowering:
             return is_wanted or len(self.usage.readers[node]) > 1
         if isinstance(value, Pieces):
             return is_wanted or is_shared or sum(1 for _ in value.accesses) > _MOST_TERMS
-        if value.is_stored:
+        if value.is_stored or dequantized(value):  # a product reads 8-bit weights where they lie
             return False
         # Repeating it in each kernel must read no more than loading it would.
         units = value.shape.count(1)

@@ -1,27 +1,46 @@
 """Changes to a traced graph before it is lowered."""
 
+import math
 from typing import Any
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .._formats import HALF_DTYPES
+from .._formats import BYTE_DTYPES, HALF_DTYPES
 from .._internals.aten import ATTENTION
-from .._internals.compiler import min_cut_rematerialization_partition, name_of
+from .._internals.compiler import always_recompute, min_cut_rematerialization_partition, name_of
 from . import views
-from .sizes import layout_of
+from .sizes import layout_of, typical
 from .usage import is_tensor, traced
+
+_DEQUANTIZING = ("_to_copy", "prims.convert_element_type", "mul.Tensor", "div.Tensor")
 
 
 def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
     """Cut a training graph in two. Backward computes again what is cheaper than saving."""
+    weights: set[Any] = set()  # 8-bit inputs, and what is made of them by views, casts and scales
     for node in joint.graph.nodes:
+        if node.op == "placeholder" and is_tensor(node) and traced(node).dtype in BYTE_DTYPES:
+            if "copy_" not in map(name_of, node.users):  # or backward would find other values there
+                weights.add(node)
+        elif (views.is_view(node) or name_of(node) in _DEQUANTIZING) and _is_mostly(node, weights):
+            weights.add(node)
+            always_recompute(node)
         if name_of(node) == "eq.Tensor":
             # As in a maximum's derivative. Computed again, in another kernel, a value could round otherwise.
             for operand in filter(is_tensor, node.all_input_nodes):
                 if traced(operand).dtype in HALF_DTYPES:
                     operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     return min_cut_rematerialization_partition(joint, *arguments, **options)
+
+
+def _is_mostly(node: fx.Node, weights: set[Any]) -> bool:
+    """Whether it reads one of `weights`, and otherwise only what is smaller."""
+    sources = [each for each in node.all_input_nodes if is_tensor(each)]
+    sizes = [math.prod(map(typical, layout_of(traced(each)).shape)) for each in sources]
+    return [each in weights for each, size in zip(sources, sizes, strict=True) if size == max(sizes)] == [
+        True
+    ]
 
 
 def return_views_of_inputs(graph: fx.Graph) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from .._backends.cpu import chain, fused
 from .._backends.cpu.fused import REDUCTIONS, Lanes, Nest, Pattern, Term
-from .._formats import HALF_DTYPES
 from .formulas import Access, Formula, apply, merged
 from .sizes import Shape, Size, typical
 
@@ -40,7 +39,11 @@ def _nothing(*target: object) -> chain.Step:
 
 def store(value: Formula, target: Formula, offsets: Formula | None = None) -> Step:
     """The step that writes a formula to a view of a buffer, at further offsets if any."""
-    if target.dtype in HALF_DTYPES and value.terms[-1] == Term("cast", (len(value.terms) - 2,), target.dtype):
+    if (
+        target.dtype.is_floating_point
+        and target.dtype.itemsize < 4
+        and value.terms[-1] == Term("cast", (len(value.terms) - 2,), target.dtype)
+    ):
         value = replace(value, terms=value.terms[:-1])  # storing rounds anyway
     whole = apply("store", value, *([offsets] if offsets else []), detail=target.access)
     accesses, written = list(whole.accesses), target.access.strides

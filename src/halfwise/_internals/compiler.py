@@ -1,6 +1,7 @@
 """What the compile back end takes from Dynamo and AOTAutograd. Importing this imports them."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils.checkpoint import CheckpointPolicy
 
 from .operators import OpOverload
 
@@ -45,6 +47,12 @@ def name_of(node: fx.Node) -> str:
 
 def may_write(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def always_recompute(node: fx.Node) -> None:
+    """Have backward compute a node again. The partitioner wants to know its checkpointed region."""
+    node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+    node.meta.setdefault("ac_graph_id", sys.maxsize)
 
 
 def without_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,7 +22,9 @@ AFTER_AUTOGRAD: Any = torch._C._after_autograd_keyset
 AFTER_BACKEND_SELECT: Any = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 # `raw_repr()` of the keys that a BackendSelect kernel gets when every tensor is dense and on the CPU.
 DENSE_CPU_KEYS: int = key_set("CPU", "BackendSelect").raw_repr()
-# The same where some are sparse.
+# The same for a kernel of `_to_copy` on ADInplaceOrView.
+OUTERMOST_CAST_KEYS: int = key_set("CPU", "BackendSelect", "ADInplaceOrView").raw_repr()
+# Those of a BackendSelect kernel where some are sparse.
 SPARSE_CPU_KEYS = frozenset(
     key_set(sparse, "BackendSelect", *dense).raw_repr()
     for sparse in ("SparseCPU", "SparseCsrCPU")
@@ -95,7 +97,9 @@ def current_kernel(op: OpOverload, key: str) -> Callable[..., Any]:
 
 
 def keys_after(key: str, keys: Any) -> Any:
-    """From a kernel on BackendSelect or AutogradCPU, the keys that reach PyTorch's own."""
+    """From a kernel on BackendSelect, ADInplaceOrView or AutogradCPU, the keys that reach PyTorch's own."""
+    if key == "ADInplaceOrView":
+        return keys & torch._C._after_ADInplaceOrView_keyset
     if key == "BackendSelect":
         return keys & AFTER_BACKEND_SELECT
     # PyTorch registers one autograd kernel for every back end, so it is still there under AutogradOther.

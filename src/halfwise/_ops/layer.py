@@ -1,4 +1,4 @@
-"""`hw.linear`: one layer, which is `halfwise::linear` or, with an activation, a `halfwise::mlp` of one."""
+"""`hw.linear`: one layer, which is `halfwise::linear`, `scaled_linear`, or an `mlp` of one."""
 
 from collections.abc import Callable
 
@@ -10,15 +10,43 @@ from .._internals.tensors import is_ordinary
 from .define import call
 from .matmul import linear_op
 from .mlp import check_activation, mlp
+from .scaled_linear import scaled_linear
 
 
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, activation: str | None = None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    *,
+    scale: torch.Tensor | float | None = None,
 ) -> torch.Tensor:
-    """`torch.nn.functional.linear`, and then `activation`, which is one of `mlp`'s.
+    """A linear layer and its activation: `activation(x @ (weight * scale).T + bias)`.
 
-    For half CPU tensors, the bias and the activation are applied in float32, before the one rounding.
+    On a CPU, half products are summed in float32. The scale, the bias and the activation are applied to
+    those sums, which are then rounded once.
+
+    Args:
+        x: The input, `[..., in]`.
+        weight: `[out, in]`. It has the dtype of `x`, or else is `int8`, `float8_e4m3fn` or `float8_e5m2`.
+            An 8-bit weight gets no gradient.
+        bias: `[out]`, in the dtype of `x`.
+        activation: `"relu"`, `"sigmoid"`, `"tanh"`, `"gelu"`, `"silu"`, or `None`.
+        scale: For an 8-bit weight only. It is one number, or a tensor with one for each output channel,
+            `[out]` or `[out, 1]`.
+
+    Returns:
+        A contiguous tensor, `[..., out]`, in the dtype of `x` or of autocast.
+
+    Raises:
+        TypeError: The weight has another 8-bit dtype, or has a scale but is not 8-bit.
+        ValueError: The activation is unknown, or a shape does not fit an 8-bit weight.
+        RuntimeError: `torch.nn.functional.linear` would raise it.
     """
+    if scale is not None or (
+        isinstance(weight, torch.Tensor) and weight.dtype.itemsize == 1 and weight.dtype is not x.dtype
+    ):
+        return scaled_linear(x, weight, scale, bias, "none" if activation is None else activation)
     ordinary = is_ordinary(x) and is_ordinary(weight) and (bias is None or is_ordinary(bias))
     if not ordinary:
         check_memory(x, weight, bias)

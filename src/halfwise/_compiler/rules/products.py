@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..._formats import HALF_DTYPES
+from ..._formats import BYTE_DTYPES, FLOAT32_AND_HALF, HALF_DTYPES
 from ..._internals.compiler import name_of
 from .. import products
-from ..formulas import Formula, Product, Unsupported
+from ..dequantizing import dequantized, without_repeats
+from ..formulas import Formula, Product, Unsupported, number
 from ..lowering import Lowering, Rule
 from ..usage import is_tensor, traced
 from .operands import broadcast
@@ -30,24 +31,84 @@ def _batched(x: Formula) -> Formula:
     return x.expanded((1, *x.shape)) if len(x.shape) == 2 else x
 
 
+def _stored_once(low: Lowering, scale: Formula) -> Formula:
+    """In memory, without what broadcasting repeats."""
+    is_readable = scale.is_stored and scale.dtype.is_floating_point
+    return (
+        scale
+        if is_readable
+        else low.temporary(without_repeats(scale).cast(torch.float32)).expanded(scale.shape)
+    )
+
+
+def _factors(low: Lowering, *nodes: fx.Node) -> tuple[Formula, Formula, Formula | None]:
+    """A and B in memory, and any scale for their product. One that is made from 8-bit values stays those."""
+    for side, depth in ((1, 1), (0, 2)):
+        value = low.value(nodes[side])
+        if not (isinstance(value, Formula) and (found := dequantized(_batched(value)))):
+            continue
+        weights, scale = found
+        other = _batched(low.stored(nodes[1 - side]))
+        if scale and depth in scale.dims_of_terms()[-1]:
+            # It changes along the sum, as in a backward pass, so it goes to the other factor.
+            line = scale.picked(other.shape, (0, None, 1) if side else (0, 2, None))
+            other, scale = low.temporary(other.cast(torch.float32) * line), None
+        a, b = (other, weights) if side else (weights, other)
+        if scale:
+            matrices = (*a.shape[:2], b.shape[2])
+            scale = _stored_once(low, scale.picked(matrices, (0, None, 2) if side else (0, 1, None)))
+        return a, b, scale
+    return _batched(low.stored(nodes[0])), _batched(low.stored(nodes[1])), None
+
+
+def _has_bytes(product: Product) -> bool:
+    return product.a.dtype in BYTE_DTYPES or product.b.dtype in BYTE_DTYPES
+
+
 def _product(low: Lowering, node: fx.Node, *tensors: fx.Node, alpha: Any = 1, beta: Any = 1) -> Product:
     dtype = require_half(*tensors)
     largest = torch.finfo(torch.float32).max
     if not all(type(scale) in (int, float) and 1 / largest < abs(scale) < largest for scale in (alpha, beta)):
         raise Unsupported("one of its scales is 0, out of range or known only at the call")
-    *addends, a, b = map(low.stored, tensors)
-    product = Product(
-        low.layout(node).shape, dtype, _batched(a), _batched(b), None, float(alpha), float(beta)
-    )
+    addends, (a, b, scale) = [low.stored(each) for each in tensors[:-2]], _factors(low, *tensors[-2:])
+    product = Product(low.layout(node).shape, dtype, a, b, None, float(alpha), float(beta), scale=scale)
     low.assume_equal(product.a.shape[::2], product.b.shape[:2])
-    if products.is_faster_in_pytorch(product):
+    if not _has_bytes(product) and products.is_faster_in_pytorch(product):
         raise Unsupported("oneDNN is faster with this CPU's half instructions")
     return replace(product, addend=broadcast(low, addends[0], product.matrices)) if addends else product
+
+
+def _int8_product(low: Lowering, node: fx.Node, x: fx.Node, weights: fx.Node, scales: fx.Node) -> Product:
+    dtype, a, b = require_half(x, scales), _batched(low.stored(x)), low.stored(weights)
+    product = Product(low.layout(node).shape, dtype, a, b.picked((1, *b.shape[::-1]), (None, 1, 0)))
+    low.assume_equal(product.a.shape[::2], product.b.shape[:2])
+    return replace(product, scale=broadcast(low, low.stored(scales), product.matrices))
+
+
+def _scaled(low: Lowering, node: fx.Node) -> Product | None:
+    """The product of 8-bit weights that `node` scales. Before that, its sums may well overflow float16."""
+    dtype, shape, _ = low.layout(node)
+    arguments: list[Any] = list(node.args)
+    for source, other in (arguments, arguments[::-1]):
+        product = low.value(source) if is_tensor(source) else None
+        if not (isinstance(product, Product) and _has_bytes(product) and product.shape == shape):
+            continue
+        if product.addend or product.scale or product.activation != "none":
+            continue
+        factor = low.formula(other) if is_tensor(other) else number(low.number(other))
+        if scale := broadcast(low, factor, shape).reshaped(product.matrices):
+            # A scale that is only a cast is read where it lies, unrounded.
+            found = dequantized(scale, FLOAT32_AND_HALF)
+            scale = found[0] if found and not found[1] else scale
+            return replace(product, dtype=dtype, scale=_stored_once(low, scale))
+    return None
 
 
 def epilogue(low: Lowering, node: fx.Node) -> Product | None:
     """The product that `node` reads, with `node` as a part of it, if it can be one."""
     name, (dtype, shape, _) = name_of(node), low.layout(node)
+    if name in ("mul.Tensor", "mul.Scalar"):
+        return _scaled(low, node)
     is_sum = name == "add.Tensor" and all(map(is_tensor, node.args))
     if not (is_sum or name in _ACTIVATIONS) or node.kwargs not in ({}, {"approximate": "none"}):
         return None
@@ -68,3 +129,4 @@ def epilogue(low: Lowering, node: fx.Node) -> Product | None:
 
 
 RULES = dict.fromkeys(("mv", "mm", "bmm", "addmm", "baddbmm"), Rule(_product, fuses=False))
+RULES["_weight_int8pack_mm"] = Rule(_int8_product, fuses=False)

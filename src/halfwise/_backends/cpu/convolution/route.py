@@ -137,7 +137,7 @@ def _plain_product(windows: Operand, weight: Operand, out: Operand, target: Targ
     plan = plan_product(Form.MM, a, b, bias, result, "none", target.isa, target.threads, False)
     if plan is None:
         return None
-    unscaled = (0, 1.0, 1.0)  # the rest of `gemm`'s `Call`
+    unscaled = (0, 0, 1.0, 1.0)  # the rest of `gemm`'s `Call`
     return Step(
         dataclasses.replace(plan.launch, arguments=(*unscaled, *plan.launch.arguments)), plan.transposed
     )

@@ -37,7 +37,7 @@ _PIECES = [math.ldexp((_ONE_OVER_PI >> 208 - end) % (1 << 26), -end) for end in 
 
 
 def widen(stored: Value, dtype: torch.dtype) -> Value:
-    if dtype in STORAGE_TYPES:
+    if dtype.is_floating_point:
         return STORAGE_TYPES[dtype].widen(stored)
     if dtype is torch.bool:
         return stored != 0
@@ -46,7 +46,7 @@ def widen(stored: Value, dtype: torch.dtype) -> Value:
 
 def narrow(value: Value, dtype: torch.dtype) -> Value:
     return (
-        STORAGE_TYPES[dtype].narrow(value) if dtype in STORAGE_TYPES else value.to(ELEMENTS[dtype.itemsize])
+        STORAGE_TYPES[dtype].narrow(value) if dtype.is_floating_point else value.to(ELEMENTS[dtype.itemsize])
     )
 
 

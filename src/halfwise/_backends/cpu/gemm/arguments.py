@@ -1,4 +1,8 @@
-"""What the product kernels are told: out = activation(alpha · A B + beta · addend), for each matrix."""
+"""What the product kernels are told.
+
+For each matrix, out = activation(alpha · scale · A B + beta · addend).
+The scale multiplies element by element.
+"""
 
 import enum
 from collections.abc import Iterator
@@ -17,6 +21,7 @@ class Call(NamedTuple):
     b: int
     out: int
     addend: int  # 0 if there is none, and then nothing is read
+    scale: int  # read only if the variant has one
     unactivated: int  # 0, or where to also write the result before its activation, laid out as `out`
     alpha: float
     beta: float
@@ -46,6 +51,10 @@ class Geometry(NamedTuple):
     addend_inner: int
     addend_row: int
     addend_column: int
+    scale_outer: int
+    scale_inner: int
+    scale_row: int
+    scale_column: int
 
     @property
     def batches(self) -> int:
@@ -54,7 +63,7 @@ class Geometry(NamedTuple):
     def as_computed(self, transposed: bool) -> "Geometry":
         """As a kernel takes it. One column counts as contiguous, whatever its stride."""
         g = self.transposed() if transposed else self
-        return g._replace(out_column=1, addend_column=1) if g.columns == 1 else g
+        return g._replace(out_column=1, addend_column=1, scale_column=0) if g.columns == 1 else g
 
     def transposed(self) -> "Geometry":
         """The same product as outᵀ = Bᵀ Aᵀ."""
@@ -64,6 +73,7 @@ class Geometry(NamedTuple):
             *(self.a_outer, self.a_inner, self.a_depth, self.a_row),
             *(self.out_outer, self.out_inner, self.out_column, self.out_row),
             *(self.addend_outer, self.addend_inner, self.addend_column, self.addend_row),
+            *(self.scale_outer, self.scale_inner, self.scale_column, self.scale_row),
         )
 
 
@@ -95,6 +105,7 @@ class Variant(NamedTuple):
     a_order: Order
     b_order: Order
     activation: str = "none"
+    scale: torch.dtype | None = None
 
 
 class Rectangle(NamedTuple):
@@ -113,6 +124,7 @@ class Task(NamedTuple):
     b: Pointer
     out: Pointer
     addend: Pointer
+    scale: Pointer
     rows: Value
     columns: Value
 
@@ -138,9 +150,10 @@ def tasks(job: Record, number: Value, variant: Variant) -> Iterator[Task]:
     row = number // job.column_tasks % job.row_tasks * job.task_rows
     first = number // job.column_tasks // job.row_tasks * job.task_batches
     dtypes = {"a": variant.a, "b": variant.b, "out": variant.out, "addend": variant.out}
+    dtypes["scale"] = variant.scale or variant.out
     for batch in loop(first, minimum(first + job.task_batches, job.outer_batches * job.inner_batches)):
         outer, inner = batch // job.inner_batches, batch % job.inner_batches
-        a, b, out, addend = (
+        a, b, out, addend, scale = (
             Pointer(getattr(job, name), dtype)
             + (outer * getattr(job, f"{name}_outer") + inner * getattr(job, f"{name}_inner"))
             for name, dtype in dtypes.items()
@@ -152,6 +165,7 @@ def tasks(job: Record, number: Value, variant: Variant) -> Iterator[Task]:
             b=b + column * job.b_column,
             out=out + (row * job.out_row + column * job.out_column),
             addend=addend + (row * job.addend_row + column * job.addend_column),
+            scale=scale + (row * job.scale_row + column * job.scale_column),
             rows=minimum(job.rows - row, job.task_rows),
             columns=minimum(job.columns - column, job.task_columns),
         )

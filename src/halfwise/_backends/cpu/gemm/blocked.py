@@ -116,7 +116,7 @@ class _Matrices(NamedTuple):
 
 @kernel(Call, Geometry, Partition)
 def blocked(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant) -> None:
-    """out = activation(alpha · A B + beta · addend)"""
+    """out = activation(alpha · scale · A B + beta · addend)"""
     for task in tasks(job, number, variant):
         for strip, sums in strips(job, _Matrices(task, isa), task.rows, task.columns, scratch, isa):
             finish(task, strip, sums, isa)

@@ -3,8 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import torch
-
 from ..isa import Isa
 from ..jit import Launch
 from . import launch, route
@@ -38,8 +36,3 @@ class Choice(NamedTuple):
 def _compile_for_any_rows(choice: Choice, target: Isa) -> None:
     for rows in (*_HEIGHTS, choice.typical.rows):
         choice._bind(choice.typical._replace(rows=rows), target, 1)
-
-
-def choose_once(typical: Geometry, rows_vary: bool, dtype: torch.dtype, activation: str) -> Choice:
-    orders = route.a_order(typical), route.b_order(typical)
-    return Choice(typical, rows_vary, Variant(dtype, dtype, dtype, *orders, activation))

@@ -13,10 +13,23 @@ def finish(task: Task, part: Rectangle, sums: Matrix, isa: Isa) -> None:
     alpha, beta = job.alpha.to(F32), job.beta.to(F32)
     out = task.out + (part.top * job.out_row + part.left * job.out_column)
     addend = task.addend + (part.top * job.addend_row + part.left * job.addend_column)
+    scale = task.scale + (part.top * job.scale_row + part.left * job.scale_column)
 
     def finish_vector(row: Value, column: Value, count: Value | None, contiguous: bool) -> None:
         present = part.width - column
         result = Variable(sums.at(row, column).load(lanes) * alpha)
+        if task.variant.scale:
+            at = scale + (row * job.scale_row + column * job.scale_column)
+            for varies in either(job.scale_column != 0):
+                if not varies:
+                    factor = at.load()
+                else:
+                    factor = (
+                        at.load(lanes, count)
+                        if contiguous
+                        else at.load_strided(job.scale_column, lanes, present)
+                    )
+                result.value = result.value * factor
         with when(job.addend != 0):
             at = addend + (row * job.addend_row + column * job.addend_column)
             added = (
@@ -36,7 +49,8 @@ def finish(task: Task, part: Rectangle, sums: Matrix, isa: Isa) -> None:
             with when(job.unactivated != 0):
                 write((target.to(I8) + (job.unactivated - job.out)).to(target.kind), result.value)
 
-    for contiguous in either((job.out_column == 1) & ((job.addend == 0) | (job.addend_column == 1))):
+    reads_in_order = ((job.addend == 0) | (job.addend_column == 1)) & (job.scale_column <= 1)
+    for contiguous in either((job.out_column == 1) & reads_in_order):
         for row in loop(0, part.height):
             if contiguous:
                 for column, count in vectors(part.width, lanes):

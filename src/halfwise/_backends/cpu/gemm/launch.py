@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...._formats import HALF_DTYPES
+from ...._formats import FLOAT8_DTYPES, HALF_DTYPES
 from ...._internals.onednn import is_enabled as is_onednn_enabled
 from ...._internals.tensors import empty_on_cpu
 from ...operands import address, address_to_write
@@ -39,7 +39,7 @@ class Plan:
         """A B + addend, on checked addresses."""
         if self.transposed:
             a, b = b, a
-        self.launch.run(a, b, out, addend, 0, 1.0, 1.0)
+        self.launch.run(a, b, out, addend, 0, 0, 1.0, 1.0)
 
 
 def product(
@@ -57,8 +57,8 @@ def product(
 
     `unactivated`, a new tensor like the output, gets the activation's input.
 
-    None means that nothing was touched and the call is PyTorch's: it is not half, is invalid or empty, has
-    an output that overlaps an input, or is faster there.
+    None means that nothing was touched and the call is PyTorch's: it is not of one half or float8 dtype, is
+    invalid or empty, has an output that overlaps an input, or is faster there.
     """
     dtype = a.dtype
     plan = plan_product(
@@ -93,7 +93,7 @@ def product(
     if plan.transposed:
         a_at, b_at = b_at, a_at
     unactivated_at = 0 if unactivated is None else unactivated.data_ptr()
-    plan.launch.run(a_at, b_at, out_at, addend_at, unactivated_at, alpha, beta)
+    plan.launch.run(a_at, b_at, out_at, addend_at, 0, unactivated_at, alpha, beta)
     return out
 
 
@@ -101,7 +101,9 @@ def route_of(a: torch.Tensor, b: torch.Tensor) -> Route:
     """Who would compute `a @ b`. The tensors may be on the meta device."""
     first, second = (Layout(x.dtype, tuple(x.shape), x.stride()) for x in (a, b))
     described = describe(Form.MATMUL, first, second, None, None)
-    return route.choose(described[1], a.dtype, is_onednn_enabled())[0] if described else Route.PYTORCH
+    if described is None or a.dtype is not b.dtype:
+        return Route.PYTORCH
+    return route.choose(described[1], a.dtype, is_onednn_enabled())[0]
 
 
 def _same_layout(first: Any, second: torch.Tensor) -> bool:
@@ -122,11 +124,11 @@ def plan_product(
 ) -> Plan | None:
     """Check, route and schedule a product. Each tensor is given as (dtype, shape, strides), or None."""
     layouts: Any = [given and Layout(given[0], tuple(given[1]), given[2]) for given in (a, b, addend, out)]
-    described = describe(form, *layouts)
-    if described is None or a[0] not in HALF_DTYPES:
+    described, dtype = describe(form, *layouts), a[0]
+    is_served = dtype in (*HALF_DTYPES, *FLOAT8_DTYPES) and all(x.dtype is dtype for x in layouts if x)
+    if described is None or not is_served:
         return None
     shape, geometry = described
-    dtype = a[0]
     chosen, transposed = route.choose(geometry, dtype, onednn, activated=activation not in ("none", "relu"))
     if chosen is Route.PYTORCH:
         return None

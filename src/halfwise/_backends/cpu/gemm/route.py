@@ -4,6 +4,7 @@ import enum
 
 import torch
 
+from ...._formats import HALF_DTYPES
 from .. import isa
 from ..native import Work, is_tuned
 from . import slabs
@@ -54,6 +55,8 @@ def choose(g: Geometry, dtype: torch.dtype, onednn: bool, activated: bool = Fals
     """The route, and whether it computes the transposed product. `onednn` is PyTorch's flag."""
     transposed = should_transpose(g)
     g = g.transposed() if transposed else g
+    if dtype not in HALF_DTYPES:  # PyTorch has only scalar loops for float8
+        return own_route(g), transposed
     if onednn and suits_onednn(g, dtype, activated):
         return Route.PYTORCH, False
     # PyTorch's plain kernels would round before an activation.

@@ -27,19 +27,17 @@ class Form(enum.IntEnum):
 
 _RANKS = {Form.MM: (2, 2), Form.BMM: (3, 3), Form.MV: (2, 1)}
 
-# One dimension of the output: its size, and its strides in A, B, the output and the addend.
-_Axis = tuple[int, int, int, int, int]
-_UNIT: _Axis = (1, 0, 0, 0, 0)
+# One dimension of the output: its size, and its strides in A, B, the output, the addend and the scale.
+_Axis = tuple[int, int, int, int, int, int]
+_UNIT: _Axis = (1, 0, 0, 0, 0, 0)
 
 
 def describe(
-    form: Form, a: Layout, b: Layout, addend: Layout | None, out: Layout | None
+    form: Form, a: Layout, b: Layout, addend: Layout | None, out: Layout | None, scale: Layout | None = None
 ) -> tuple[Sizes, Geometry] | None:
     """The output's shape and the geometry. Without `out`, the output is contiguous."""
     ranks = len(a.shape), len(b.shape)
     if 0 in ranks or ranks != _RANKS.get(form, ranks) or 0 in a.shape or 0 in b.shape:
-        return None
-    if any(other is not None and other.dtype is not a.dtype for other in (b, addend, out)):
         return None
     if form is Form.BMM and a.shape[0] != b.shape[0]:
         return None
@@ -56,8 +54,11 @@ def describe(
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if has_columns else ()))
     a_batch = _broadcast_strides(a.shape[:-2], a.strides[:-2], batch)
     b_batch = _broadcast_strides(b.shape[:-2], b.strides[:-2], batch)
-    added = (0,) * len(shape) if addend is None else _broadcast_strides(addend.shape, addend.strides, shape)
-    if a_batch is None or b_batch is None or added is None:
+    added, scaled = (
+        (0,) * len(shape) if x is None else _broadcast_strides(x.shape, x.strides, shape)
+        for x in (addend, scale)
+    )
+    if a_batch is None or b_batch is None or added is None or scaled is None:
         return None
     if out is not None and (out.shape != shape or may_overlap_itself(shape, out.strides)):
         return None
@@ -65,7 +66,7 @@ def describe(
     a_strides = (*a_batch, *a.strides[-2:-1], *(0,) * has_columns)
     b_strides = (*b_batch, *(0,) * has_rows, *(b.strides[-1:] if has_columns else ()))
     out_strides = contiguous_strides(shape) if out is None else out.strides
-    axes: list[_Axis] = list(zip(shape, a_strides, b_strides, out_strides, added, strict=True))
+    axes: list[_Axis] = list(zip(shape, a_strides, b_strides, out_strides, added, scaled, strict=True))
     column = axes.pop() if has_columns else _UNIT
     row = axes.pop() if has_rows else _UNIT
     batches = _merged(axes)
@@ -81,6 +82,7 @@ def describe(
         *(outer[2], inner[2], b.strides[b_depth], column[2]),
         *(outer[3], inner[3], row[3], column[3]),
         *(outer[4], inner[4], row[4], column[4]),
+        *(outer[5], inner[5], row[5], column[5]),
     )
 
 
@@ -99,7 +101,7 @@ def _broadcast_strides(shape: Sizes, strides: Sizes, target: Sizes) -> Sizes | N
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:
-    """Drop axes of size 1, and join neighbours where all four tensors step evenly over both."""
+    """Drop axes of size 1, and join neighbours where all the tensors step evenly over both."""
     kept: list[_Axis] = []
     for axis in axes:
         if axis[0] == 1:

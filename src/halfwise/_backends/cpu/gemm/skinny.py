@@ -7,6 +7,7 @@ Both are compiled for the number of rows, and widen A a block at a time into the
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...._formats import FLOAT8_DTYPES
 from ...._sizes import ceil_div
 from ..isa import Isa
 from ..jit import (
@@ -84,7 +85,7 @@ def dot_tile(rows: int, columns: int, isa: Isa) -> tuple[int, int]:
 def dots(
     job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int, tile: tuple[int, int]
 ) -> None:
-    """out = activation(alpha · A B + beta · addend), with each element as one dot product."""
+    """out = activation(alpha · scale · A B + beta · addend), with each element as one dot product."""
     width = tile[1]
     for block, b, sums in blocks(job, number, scratch, rows, variant, isa):
         a = widened(block, scratch, rows, isa.lanes)
@@ -135,12 +136,13 @@ def _add_tile(
     lines = [b.at(minimum(b.lines - 1, apart * column)) for column in range(width)]
     totals = [[Variable(constant(0.0, F32, lanes)) for _ in lines] for _ in range(height)]
 
-    def step(k: Value, count: Value | None = None) -> None:
-        weights = [(line + k).load(lanes, count) for line in lines]
-        for row in range(height):
-            values = (a.first + (k * a.rows + row * lanes)).load(lanes)
-            for total, weight in zip(totals[row], weights, strict=True):
-                total.value = fma(values, weight, total.value)
+    def step(k: Value, count: Value | None = None, vectors: int = 1) -> None:
+        weights = [(line + k).load(vectors * lanes, count) for line in lines]
+        for first in range(0, vectors * lanes, lanes):
+            for row in range(height):
+                values = (a.first + ((k + first) * a.rows + row * lanes)).load(lanes)
+                for total, weight in zip(totals[row], weights, strict=True):
+                    total.value = fma(values, weight.part(first, lanes), total.value)
 
     whole_lines, whole = b.depth & -per_line, b.depth & -lanes
     for k in loop(0, whole_lines, per_line):
@@ -149,8 +151,10 @@ def _add_tile(
                 (line + (prefetch.distance + k)).prefetch(prefetch.level)
         # With every register in use, LLVM would spill sums if this were unrolled.
         is_full = height * width == isa.dot_accumulators
-        for offset in loop(0, per_line, lanes) if is_full else range(0, per_line, lanes):
-            step(k + offset)
+        # float8 is widened by way of float16, of which a register holds two vectors' worth.
+        span = 2 * lanes if b.first.kind in FLOAT8_DTYPES and not is_full else lanes
+        for offset in loop(0, per_line, span) if is_full else range(0, per_line, span):
+            step(k + offset, vectors=span // lanes)
     for k in loop(whole_lines, whole, lanes):
         step(k)
     with when(whole < b.depth):
@@ -163,7 +167,7 @@ def _add_tile(
 
 @kernel(Call, Geometry, Partition)
 def scaled_rows(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int) -> None:
-    """out = activation(alpha · A B + beta · addend), with each row as a weighted sum of B's rows."""
+    """out = activation(alpha · scale · A B + beta · addend), with each row as a weighted sum of B's rows."""
     for a, b, sums in blocks(job, number, scratch, rows, variant, isa):
         add_scaled_rows(widened(a, scratch, rows, ROWS_AT_ONCE), b, sums, isa)
 

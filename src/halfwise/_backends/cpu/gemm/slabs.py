@@ -54,7 +54,7 @@ def _add_up(job: Record, scratch: Scratch, isa: Isa, variant: Variant, rows: int
 
 @kernel(Call, Geometry, Partition, then=_add_up)
 def slabs(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int) -> None:
-    """out = activation(alpha · A B + beta · addend). A task gives one slab's share of some columns."""
+    """The product of `arguments`. A task gives one slab's share of some columns."""
     sums, k = _sums(job, number, scratch, rows), number // job.column_tasks * job.block_depth
     depth = minimum(job.depth - k, job.block_depth)
     clear(sums.first, sums.stride * rows, isa.lanes)

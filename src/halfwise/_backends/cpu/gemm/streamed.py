@@ -42,7 +42,7 @@ def tile_width(rows: int, isa: Isa) -> int:
 
 @kernel(Call, Geometry, Partition)
 def streamed(job: Record, number: Value, scratch: Scratch, isa: Isa, variant: Variant, rows: int) -> None:
-    """out = activation(alpha · A B + beta · addend), for at most `rows`, which are whole vectors."""
+    """out = activation(alpha · scale · A B + beta · addend), for at most `rows`, which are whole vectors."""
     for a, b, sums in blocks(job, number, scratch, rows, variant, isa):
         pack_columns(a, scratch.widened, rows, isa)
         clear(scratch.widened + a.depth * rows, (padded(a.depth) - a.depth) * rows, isa.lanes)

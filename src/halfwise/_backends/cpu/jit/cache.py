@@ -14,6 +14,7 @@ from pathlib import Path
 
 import llvmlite
 import platformdirs
+import torch
 from llvmlite import binding
 
 from ...._process import write_atomically
@@ -92,7 +93,8 @@ def _remove_stale(folder: Path) -> None:
 
 
 def _build() -> str:
-    return _digest(repr((_sources, llvmlite.__version__, binding.get_process_triple())))
+    # Kernels round to float8 as this release of PyTorch does.
+    return _digest(repr((_sources, llvmlite.__version__, torch.__version__, binding.get_process_triple())))
 
 
 def _path(name: str, variant: str) -> Path | None:

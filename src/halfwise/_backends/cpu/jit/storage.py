@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 from llvmlite import ir
 
-from .values import F16, F32, I16, I32, Value, intrinsic, select, shuffle, target
+from .values import F16, F32, I8, I16, I32, Value, intrinsic, select, shuffle, target
 
 _EXPONENT_BIAS_GAP = (127 - 15) << 23
 _FLOAT32_INFINITY = 0x7F800000
+# e4m3 has no infinity. What overflows becomes its largest number, or in older releases of PyTorch its NaN.
+_E4M3_OVERFLOW = int(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).view(torch.uint8))
 
 
 class StorageType(NamedTuple):
@@ -61,15 +63,36 @@ def _widen_float16(bits: Value) -> Value:
 def _narrow_float16(floats: Value) -> Value:
     if target().converts_float16:
         return floats.to(F16).reinterpret(I16)
+    return _narrow_float(floats, I16, exponent_bits=5, overflow=0x7C00, nan=0x7E00)
+
+
+def _widen_e5m2(bits: Value) -> Value:
+    return _widen_float16(bits.to(I16) << 8)
+
+
+def _widen_e4m3(bits: Value) -> Value:
+    """By way of a float16 that is 256 times too small, and so has the same subnormals."""
+    # Bit 14 is a second sign. It must be 0, but for NaN, whose seven ones alone carry into it.
+    shifted = bits.sign_extended(I16) << 7
+    return _widen_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0
+
+
+def _narrow_float(floats: Value, element: ir.Type, exponent_bits: int, overflow: int, nan: int) -> Value:
+    """To a format with subnormals. `overflow` and `nan` are its bits for those, without the sign."""
+    fraction_bits, bias = element.width - 1 - exponent_bits, (1 << exponent_bits - 1) - 1
     words = floats.reinterpret(I32)
     magnitude = words & 0x7FFFFFFF
-    # Next to 0.5, float32 has float16's subnormal spacing, so the addition itself rounds.
-    subnormal = (magnitude.reinterpret(F32) + 0.5).reinterpret(I32) - 0x3F000000
-    normal = _drop_bits(magnitude - _EXPONENT_BIAS_GAP, 13)
-    finite = select(magnitude < (127 - 14) << 23, subnormal, normal)
-    special = select(magnitude > _FLOAT32_INFINITY, words.like(0x7E00), 0x7C00)
-    unsigned = select(magnitude >= (127 + 16) << 23, special, finite)
-    return (unsigned | ((words >> 16) & 0x8000)).to(I16)
+    # Next to 2 ** power, float32 has the format's subnormal spacing, so the addition itself rounds.
+    power = 24 - bias - fraction_bits
+    subnormal = (magnitude.reinterpret(F32) + 2.0**power).reinterpret(I32) - ((127 + power) << 23)
+    normal = _drop_bits(magnitude - ((127 - bias) << 23), 23 - fraction_bits)
+    rounded = select(magnitude < (128 - bias) << 23, subnormal, intrinsic("umin", normal, overflow))
+    unsigned = select(magnitude > _FLOAT32_INFINITY, nan, rounded)
+    return (unsigned | (words >> 31 << element.width - 1)).to(element)
+
+
+def _never_narrowed(floats: Value) -> Value:
+    raise TypeError("kernels only read this type")
 
 
 def _drop_bits(words: Value, count: int) -> Value:
@@ -81,4 +104,9 @@ STORAGE_TYPES = {
     torch.bfloat16: StorageType(I16, _widen_bfloat16, _narrow_bfloat16),
     torch.float16: StorageType(I16, _widen_float16, _narrow_float16),
     torch.float32: StorageType(F32, lambda floats: floats, lambda floats: floats),
+    torch.float8_e4m3fn: StorageType(
+        I8, _widen_e4m3, lambda x: _narrow_float(x, I8, 4, _E4M3_OVERFLOW, 0x7F)
+    ),
+    torch.float8_e5m2: StorageType(I8, _widen_e5m2, lambda x: _narrow_float(x, I8, 5, 0x7C, 0x7F)),
+    torch.int8: StorageType(I8, lambda bits: bits.sign_extended(I32).to(F32), _never_narrowed),
 }

@@ -166,8 +166,8 @@ class Value:
             name = "sitofp" if not self.is_float else "fpext" if grows else "fptrunc"
         return Value(getattr(builder(), name)(self.llvm, type_of(element, self.lanes)))
 
-    def sign_extended(self) -> Value:
-        return Value(builder().sext(self.llvm, type_of(I64, self.lanes)))
+    def sign_extended(self, element: ir.Type = I64) -> Value:
+        return Value(builder().sext(self.llvm, type_of(element, self.lanes)))
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """The lanes combined as a balanced tree."""
