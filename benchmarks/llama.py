@@ -15,6 +15,8 @@ PROGRAM = Path(sys.executable).with_name("llama-bench")
 
 
 class Llama:
+    """With the dtype int8, its weights are Q8_0: 8 bits each, and a scale for every 32."""
+
     def __init__(self, name, dtype):
         if not PROGRAM.exists():
             sys.exit("benchmarks: llama.cpp is not built. Run `make llama`.")
@@ -35,7 +37,9 @@ def _write(name, dtype, path):
     """For timing only: it has no tokenizer, and its heads' rows are not in llama.cpp's order."""
     import gguf
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype if dtype.is_floating_point else torch.float32
+    )
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -52,6 +56,9 @@ def _write(name, dtype, path):
         name, weight = names.get_name(name, try_suffixes=[".weight"]), parameter.detach()
         if weight.dim() == 1:  # llama.cpp takes a norm's weights in float32
             writer.add_tensor(name, weight.float().numpy())
+        elif dtype is torch.int8:
+            kind = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
         else:
             writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=kinds[weight.dtype])
     writer.write_header_to_file()

@@ -95,12 +95,12 @@ def contenders(build):
     return {who: started(build, backend) for who, backend in BACKENDS.items()}
 
 
-def _generate(model, count=TOKENS, **inputs):
+def generation(model, count=TOKENS, **inputs):
     settings = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
     return partial(model.generate, **inputs, **settings)
 
 
-def _prompt(name, batch, length):
+def prompt(name, batch, length):
     tokens = w.tokens(name, batch, length)
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
@@ -125,34 +125,34 @@ ONE_SEQUENCE = {
 
 def one_sequence(dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(w.SMOL, dtype=dtype)
-    short, long, prompt = (_prompt(w.SMOL, 1, length) for length in (16, 1024, 256))
-    calls = _generate(model, **short), partial(_after_the_prompt, _generate(model, TOKENS + 1, **long))
-    return model, dict(zip(ONE_SEQUENCE, (*calls, _generate(model, 1, **prompt)), strict=True))
+    short, long, middle = (prompt(w.SMOL, 1, length) for length in (16, 1024, 256))
+    calls = generation(model, **short), partial(_after_the_prompt, generation(model, TOKENS + 1, **long))
+    return model, dict(zip(ONE_SEQUENCE, (*calls, generation(model, 1, **middle)), strict=True))
 
 
 def several_sequences(dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(w.SMOL, dtype=dtype)
     return model, {
-        "SmolLM2, batch 8": _generate(model, **_prompt(w.SMOL, 8, 16)),
-        "SmolLM2, 4 beams": _generate(model, **_prompt(w.SMOL, 1, 16), num_beams=4),
+        "SmolLM2, batch 8": generation(model, **prompt(w.SMOL, 8, 16)),
+        "SmolLM2, 4 beams": generation(model, **prompt(w.SMOL, 1, 16), num_beams=4),
     }
 
 
 def gpt2(dtype):
     model = transformers.AutoModelForCausalLM.from_pretrained(w.GPT2, dtype=dtype)
-    return model, {"distilgpt2": _generate(model, **_prompt(w.GPT2, 1, 16))}
+    return model, {"distilgpt2": generation(model, **prompt(w.GPT2, 1, 16))}
 
 
 def t5(dtype):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(w.T5, dtype=dtype)
-    return model, {"flan-t5-small": _generate(model, **_prompt(w.T5, 1, 32))}
+    return model, {"flan-t5-small": generation(model, **prompt(w.T5, 1, 32))}
 
 
 def whisper(dtype):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(w.WHISPER, dtype=dtype)
     with torch.no_grad():
         encoded = model.get_encoder()(w.speech(dtype))
-    return model, {"Whisper-tiny": _generate(model, encoder_outputs=encoded, language="en")}
+    return model, {"Whisper-tiny": generation(model, encoder_outputs=encoded, language="en")}
 
 
 def of_step(name, build, dtype):

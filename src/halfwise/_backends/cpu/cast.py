@@ -10,7 +10,7 @@ from ..._sizes import ceil_div
 from ..operands import address
 from . import isa as isas
 from .isa import Isa
-from .jit import Launch, Pointer, Record, Schedule, Scratch, Value, kernel, minimum, vectors
+from .jit import I16, I32, Launch, Pointer, Record, Schedule, Scratch, Value, kernel, minimum, select, vectors
 from .pages import ALWAYS_FRESH_BYTES, prefer_huge_pages
 
 # About 10 µs of work, which repays waking a thread.
@@ -31,7 +31,12 @@ def convert(
     first, width = task * _TASK_ELEMENTS, 4 * isa.lanes  # a whole vector of bytes
     x, out = Pointer(job.x, source) + first, Pointer(job.out, target) + first
     for i, count in vectors(minimum(job.elements - first, _TASK_ELEMENTS), width):
-        (out + i).store((x + i).load(width, count), count)
+        floats = (x + i).load(width, count)
+        if source.itemsize == 1 and target is torch.bfloat16:  # there is nothing to round
+            upper = (floats.reinterpret(I32) >> 16).to(I16)
+            (out + i).bits.store(select((upper & 0x7FFF) > 0x7F80, 0x7FC0, upper), count)
+        else:
+            (out + i).store(floats, count)
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

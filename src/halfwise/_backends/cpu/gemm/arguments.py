@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..jit import Number, Pointer, Record, Value, loop, minimum
+from ..jit import Number, Pointer, Record, Value, as_factor, loop, minimum
 from .pack import Block
 
 
@@ -149,7 +149,12 @@ def tasks(job: Record, number: Value, variant: Variant) -> Iterator[Task]:
     column = number % job.column_tasks * job.task_columns
     row = number // job.column_tasks % job.row_tasks * job.task_rows
     first = number // job.column_tasks // job.row_tasks * job.task_batches
-    dtypes = {"a": variant.a, "b": variant.b, "out": variant.out, "addend": variant.out}
+    dtypes = {
+        "a": as_factor(variant.a)[0],
+        "b": as_factor(variant.b)[0],
+        "out": variant.out,
+        "addend": variant.out,
+    }
     dtypes["scale"] = variant.scale or variant.out
     for batch in loop(first, minimum(first + job.task_batches, job.outer_batches * job.inner_batches)):
         outer, inner = batch // job.inner_batches, batch % job.inner_batches

@@ -2,7 +2,21 @@
 
 from ..activations import activate
 from ..isa import Isa
-from ..jit import F32, I8, Matrix, Pointer, Value, Variable, either, fma, loop, subroutine, vectors, when
+from ..jit import (
+    F32,
+    I8,
+    Matrix,
+    Pointer,
+    Value,
+    Variable,
+    as_factor,
+    either,
+    fma,
+    loop,
+    subroutine,
+    vectors,
+    when,
+)
 from .arguments import Rectangle, Task
 
 
@@ -11,13 +25,14 @@ def finish(task: Task, part: Rectangle, sums: Matrix, isa: Isa) -> None:
     """Write a part of a task's rectangle. Each row of `sums` is padded to a whole vector."""
     job, activation, lanes = task.job, task.variant.activation, isa.lanes
     alpha, beta = job.alpha.to(F32), job.beta.to(F32)
+    unit = as_factor(task.variant.a)[1] * as_factor(task.variant.b)[1]
     out = task.out + (part.top * job.out_row + part.left * job.out_column)
     addend = task.addend + (part.top * job.addend_row + part.left * job.addend_column)
     scale = task.scale + (part.top * job.scale_row + part.left * job.scale_column)
 
     def finish_vector(row: Value, column: Value, count: Value | None, contiguous: bool) -> None:
         present = part.width - column
-        result = Variable(sums.at(row, column).load(lanes) * alpha)
+        result = Variable(sums.at(row, column).load(lanes) * unit * alpha)
         if task.variant.scale:
             at = scale + (row * job.scale_row + column * job.scale_column)
             for varies in either(job.scale_column != 0):

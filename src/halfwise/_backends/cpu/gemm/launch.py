@@ -159,5 +159,8 @@ def bind(
     if variant.a_order is Order.ACROSS_DEPTH:  # the skinny kernels treat the two alike
         variant = variant._replace(a_order=Order.STRIDED)
     if chosen is Route.DOTS:
-        return dots.bind(schedule, arguments, target, variant, rows, dot_tile(rows, columns, target))
+        height, width = dot_tile(rows, columns, target)
+        if variant.b in FLOAT8_DTYPES and min(height, width) > 1:
+            width -= 1  # widening takes registers too
+        return dots.bind(schedule, arguments, target, variant, rows, (height, width))
     return (slabs if chosen is Route.SLABS else scaled_rows).bind(schedule, arguments, target, variant, rows)

@@ -20,6 +20,8 @@ BLOCK_MULTIPLE = 32
 _L1_FLOATS = 4096
 # A shorter block of K costs more in broken streams of B than it saves by keeping A in that cache.
 _LEAST_DEPTH = 2048
+# Of A in the dots, which gain more from reading B's lines whole. It fits the smallest L2 cache.
+_DOT_FLOATS = 48 << 10
 
 
 def worker_count(multiply_adds: int, threads: int) -> int:
@@ -40,7 +42,8 @@ def cut(g: Geometry, route: Route, threads: int, isa: Isa) -> tuple[Partition, S
         depth = even_block(g.depth, streamed.DEPTH, BLOCK_MULTIPLE)
     else:
         rows, columns = g.rows, _skinny_columns(g, route, workers, isa)
-        depth = even_block(g.depth, max(_L1_FLOATS // g.rows, _LEAST_DEPTH), BLOCK_MULTIPLE)
+        floats = _DOT_FLOATS if route is Route.DOTS else _L1_FLOATS
+        depth = even_block(g.depth, max(floats // g.rows, _LEAST_DEPTH), BLOCK_MULTIPLE)
     # Small matrices go several to a task, since taking a task costs a trip between cores.
     batches = max(1, min(_WORK_PER_THREAD // work, g.batches // workers))
     partition = Partition(batches, rows, columns, ceil_div(g.rows, rows), ceil_div(g.columns, columns), depth)

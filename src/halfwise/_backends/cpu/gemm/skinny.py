@@ -7,11 +7,11 @@ Both are compiled for the number of rows, and widen A a block at a time into the
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...._formats import FLOAT8_DTYPES
 from ...._sizes import ceil_div
 from ..isa import Isa
 from ..jit import (
     F32,
+    I8,
     Matrix,
     Number,
     Pointer,
@@ -152,7 +152,7 @@ def _add_tile(
         # With every register in use, LLVM would spill sums if this were unrolled.
         is_full = height * width == isa.dot_accumulators
         # float8 is widened by way of float16, of which a register holds two vectors' worth.
-        span = 2 * lanes if b.first.kind in FLOAT8_DTYPES and not is_full else lanes
+        span = 2 * lanes if b.first.element is I8 and not is_full else lanes
         for offset in loop(0, per_line, span) if is_full else range(0, per_line, span):
             step(k + offset, vectors=span // lanes)
     for k in loop(whole_lines, whole, lanes):

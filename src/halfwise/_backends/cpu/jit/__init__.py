@@ -21,7 +21,7 @@ from .control import (
 )
 from .kernel import Kernel, Launch, Schedule, Scratch, kernel
 from .memory import CACHE_LINE, Matrix, Pointer, fence, keep_loads_apart, stack_array
-from .storage import STORAGE_TYPES, narrow_bfloat16_pairs, widen_bfloat16_pairs
+from .storage import STORAGE_TYPES, as_factor, narrow_bfloat16_pairs, widen_bfloat16_pairs
 from .values import (
     F32,
     F64,

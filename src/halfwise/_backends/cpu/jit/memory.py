@@ -35,10 +35,11 @@ class Pointer:
     With a dtype as its `kind`, it points into a tensor: loads are widened to float32, and stores narrowed.
     """
 
-    def __init__(self, address: Value | ir.Value, kind: ir.Type | torch.dtype) -> None:
+    def __init__(self, address: Value | ir.Value, kind: ir.Type | torch.dtype | StorageType) -> None:
         self.llvm = builder().inttoptr(address.llvm, POINTER) if isinstance(address, Value) else address
         self.kind = kind
-        stored = STORAGE_TYPES[kind] if isinstance(kind, torch.dtype) else StorageType(kind, _same, _same)
+        stored = STORAGE_TYPES[kind] if isinstance(kind, torch.dtype) else kind
+        stored = stored if isinstance(stored, StorageType) else StorageType(kind, _same, _same)
         self.element, self.widen, self.narrow = stored
 
     @property
@@ -61,7 +62,7 @@ class Pointer:
     def __setitem__(self, index: Number, value: Value) -> None:
         (self + index).store(value)
 
-    def to(self, kind: ir.Type | torch.dtype) -> Pointer:
+    def to(self, kind: ir.Type | torch.dtype | StorageType) -> Pointer:
         return Pointer(self.llvm, kind)
 
     def load(self, lanes: int | None = None, count: Value | None = None) -> Value:

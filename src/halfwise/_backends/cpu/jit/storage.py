@@ -63,32 +63,37 @@ def _widen_float16(bits: Value) -> Value:
 def _narrow_float16(floats: Value) -> Value:
     if target().converts_float16:
         return floats.to(F16).reinterpret(I16)
-    return _narrow_float(floats, I16, exponent_bits=5, overflow=0x7C00, nan=0x7E00)
+    words = floats.reinterpret(I32)
+    magnitude = words & 0x7FFFFFFF
+    # Next to 0.5, float32 has float16's subnormal spacing, so the addition itself rounds.
+    subnormal = (magnitude.reinterpret(F32) + 0.5).reinterpret(I32) - 0x3F000000
+    normal = _drop_bits(magnitude - _EXPONENT_BIAS_GAP, 13)
+    finite = select(magnitude < (127 - 14) << 23, subnormal, normal)
+    special = select(magnitude > _FLOAT32_INFINITY, words.like(0x7E00), 0x7C00)
+    unsigned = select(magnitude >= (127 + 16) << 23, special, finite)
+    return (unsigned | ((words >> 16) & 0x8000)).to(I16)
 
 
 def _widen_e5m2(bits: Value) -> Value:
     return _widen_float16(bits.to(I16) << 8)
 
 
-def _widen_e4m3(bits: Value) -> Value:
+def _widen_e4m3_over_256(bits: Value) -> Value:
     """By way of a float16 that is 256 times too small, and so has the same subnormals."""
     # Bit 14 is a second sign. It must be 0, but for NaN, whose seven ones alone carry into it.
     shifted = bits.sign_extended(I16) << 7
-    return _widen_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0
+    return _widen_float16(shifted ^ ((shifted + 0x80) & 0x4000))
 
 
-def _narrow_float(floats: Value, element: ir.Type, exponent_bits: int, overflow: int, nan: int) -> Value:
-    """To a format with subnormals. `overflow` and `nan` are its bits for those, without the sign."""
-    fraction_bits, bias = element.width - 1 - exponent_bits, (1 << exponent_bits - 1) - 1
-    words = floats.reinterpret(I32)
-    magnitude = words & 0x7FFFFFFF
-    # Next to 2 ** power, float32 has the format's subnormal spacing, so the addition itself rounds.
-    power = 24 - bias - fraction_bits
-    subnormal = (magnitude.reinterpret(F32) + 2.0**power).reinterpret(I32) - ((127 + power) << 23)
-    normal = _drop_bits(magnitude - ((127 - bias) << 23), 23 - fraction_bits)
-    rounded = select(magnitude < (128 - bias) << 23, subnormal, intrinsic("umin", normal, overflow))
-    unsigned = select(magnitude > _FLOAT32_INFINITY, nan, rounded)
-    return (unsigned | (words >> 31 << element.width - 1)).to(element)
+def _narrow_float8(floats: Value, scale: float, dropped: int, overflow: int) -> Value:
+    """By way of the float16 of `floats` × `scale`, whose last `dropped` bits are then rounded away."""
+    # Six bits, of which the last records whether any were lost, reach float16 exactly. So it rounds once.
+    words, lost = floats.reinterpret(I32), (1 << 18) - 1
+    odd = ((words | ((words & lost) + lost)) & ~lost).reinterpret(F32)
+    bits = _narrow_float16(odd if scale == 1 else odd * scale)
+    magnitude = bits & 0x7FFF
+    unsigned = select(magnitude > 0x7C00, 0x7F, intrinsic("umin", _drop_bits(magnitude, dropped), overflow))
+    return (unsigned | ((bits >> 8) & 0x80)).to(I8)
 
 
 def _never_narrowed(floats: Value) -> Value:
@@ -105,8 +110,17 @@ STORAGE_TYPES = {
     torch.float16: StorageType(I16, _widen_float16, _narrow_float16),
     torch.float32: StorageType(F32, lambda floats: floats, lambda floats: floats),
     torch.float8_e4m3fn: StorageType(
-        I8, _widen_e4m3, lambda x: _narrow_float(x, I8, 4, _E4M3_OVERFLOW, 0x7F)
+        I8,
+        lambda bits: _widen_e4m3_over_256(bits) * 256.0,
+        lambda floats: _narrow_float8(floats, 1 / 256, 7, _E4M3_OVERFLOW),
     ),
-    torch.float8_e5m2: StorageType(I8, _widen_e5m2, lambda x: _narrow_float(x, I8, 5, 0x7C, 0x7F)),
+    torch.float8_e5m2: StorageType(I8, _widen_e5m2, lambda floats: _narrow_float8(floats, 1, 8, 0x7C)),
     torch.int8: StorageType(I8, lambda bits: bits.sign_extended(I32).to(F32), _never_narrowed),
 }
+
+
+def as_factor(dtype: torch.dtype) -> tuple[StorageType, float]:
+    """The quickest way to read a product's operand, and what its sums must then be multiplied by."""
+    if dtype is torch.float8_e4m3fn:
+        return StorageType(I8, _widen_e4m3_over_256, _never_narrowed), 256.0
+    return STORAGE_TYPES[dtype], 1.0
