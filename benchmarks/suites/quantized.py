@@ -27,6 +27,8 @@ BF16, STOCK = "our bf16", "stock"
 FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 STORED = {"int8": torch.int8} | FLOAT8
 CONFIGS = {"int8": "Int8WeightOnlyConfig", "e4m3": "Float8WeightOnlyConfig"}
+UNWRAPPED = ", after unwrap_quantized"
+MODELS = [name + form for name in CONFIGS for form in ("", UNWRAPPED)]
 
 
 def _weights(dtype, *shape):
@@ -76,7 +78,9 @@ def smol(name):
     for weight in model.parameters():
         weight.data = weight.data.clone()  # or the whole file would stay mapped, and count as memory
     if name != BF16:
-        quantization.quantize_(model, getattr(quantization, CONFIGS[name])())
+        quantization.quantize_(model, getattr(quantization, CONFIGS[name.removesuffix(UNWRAPPED)])())
+    if name.endswith(UNWRAPPED):
+        hw.nn.unwrap_quantized(model)
     return model
 
 
@@ -92,7 +96,7 @@ def _generating(name, tokens):
 
 
 def _weight_bytes(model):
-    return float(sum(getattr(each, "qdata", each).nbytes for each in model.parameters()))
+    return float(sum(getattr(each, "qdata", each).nbytes for each in (*model.parameters(), *model.buffers())))
 
 
 def _other_mebibytes(subject):
@@ -103,7 +107,7 @@ def _other_mebibytes(subject):
 @cache
 def _compiled():
     """The seconds for 64 tokens, and the memory, by contender."""
-    children = {name: started(partial(_generating, name, TOKENS), "halfwise") for name in (BF16, *CONFIGS)}
+    children = {name: started(partial(_generating, name, TOKENS), "halfwise") for name in (BF16, *MODELS)}
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda child: child.apply(Subject.warm_up), children.values()))
     turns = {name: partial(child.apply, Subject.turn, name) for name, child in children.items()}
@@ -120,7 +124,9 @@ def compiled(names, measure, *peers):
 
 def eager(name):
     run = generation(smol(name), 8, **prompt(w.SMOL, 1, 1))
-    yield Case(name, {OURS: enabled(run), STOCK: never_enabled(run)}, seconds=10)
+    yield Case(name, {OURS: enabled(run), STOCK: never_enabled(run)}, seconds=3)
+    unwrapped = generation(smol(name + UNWRAPPED), 8, **prompt(w.SMOL, 1, 1))
+    yield Case(name + UNWRAPPED, {OURS: enabled(unwrapped), STOCK: never_enabled(run)}, seconds=3)
 
 
 def _perplexity(name):
@@ -151,11 +157,11 @@ def tables():
     yield Table("Casts under enable()", casts(), {COPY: 1.0})
     yield Table("PyTorch's 8-bit operators under enable()", operators(), {STOCK: 1.0})
     title = "SmolLM2 compiled, 64 tokens"
-    yield Table(f"{title}, int8", compiled(["int8"], 0, BF16, LLAMA), {BF16: 1.3, LLAMA: 0.9})
-    yield Table(f"{title}, float8", compiled(["e4m3"], 0, BF16), {BF16: 1.0})
+    yield Table(f"{title}, int8", compiled(MODELS[:2], 0, BF16, LLAMA), {BF16: 1.3, LLAMA: 0.9})
+    yield Table(f"{title}, float8", compiled(MODELS[2:], 0, BF16), {BF16: 1.0})
     yield Table(
         f"{title}: peak resident size, less the weights",
-        compiled(CONFIGS, 1, BF16),
+        compiled(MODELS, 1, BF16),
         {BF16: 1 / 1.1},
         unit="MiB",
     )

@@ -46,6 +46,7 @@ FORMS = {
     "scale before": (lambda x, w, s, b: F.linear(x, (w.float() * s).to(x.dtype), b), 1),
     "scale first": (lambda x, w, s, b: F.linear(x, (s * w.to(x.dtype)).to(x.dtype), b), 1),
     "divided": (lambda x, w, s, b: F.linear(x, (w.float() / (2 / s) * 2).to(x.dtype), b), 2),
+    "hw.linear": (lambda x, w, s, b: hw.linear(x[None], w, b, scale=s)[0], 1),
     "on the left": (lambda x, w, s, b: torch.addmm(b[:, None], (w.float() * s).to(x.dtype), x.t()).t(), 1),
 }
 
@@ -114,7 +115,7 @@ def test_a_weight_that_changes_in_the_graph():
     assert_dequantized_product(x.grad, torch.ones(3, OUT).double(), before.t())
 
 
-@pytest.mark.parametrize("form", ["scale after", "scale before"])
+@pytest.mark.parametrize("form", ["scale after", "scale before", "hw.linear"])
 def test_training_saves_no_wide_copy(form, graphs):
     x, weight = torch.randn(5, IN).bfloat16().requires_grad_(), weights(torch.float8_e4m3fn, OUT, IN)
     scale, upstream = scales(OUT, 1).log2().round().exp2(), torch.randn(5, OUT).bfloat16()

@@ -31,6 +31,7 @@ from . import (
     norms,
     optimizers,
     products,
+    quantized,
     recurrent,
     refused,
     softmax,
@@ -58,7 +59,7 @@ OVERRIDES = {
         Override("_weight_int8pack_mm", HALF, products.int8_product),
         Override("_scaled_mm", FLOAT8, products.scaled_mm),
     ],
-    "the [8-bit casts](8-bit.md#under-enable)": [
+    "the [8-bit casts](acceleration.md#8-bit-types)": [
         Override("_to_copy", FLOAT8 | {torch.int8}, casts.to_copy, backend=hooks.OUTERMOST),
     ],
     "the [convolution kernels](acceleration.md#who-computes-a-convolution)": [
@@ -356,5 +357,6 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
             group.install()
         backward.install()
         optimizers.install()
+        quantized.install()
     _compile_cache.depend_on("enabled", lambda: hooks.active)
     is_installed = True

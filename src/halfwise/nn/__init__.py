@@ -2,5 +2,6 @@
 
 from ._mlp import MLP
 from ._regroup import Regroup
+from ._scaled_linear import ScaledLinear, unwrap_quantized
 
-__all__ = ["MLP", "Regroup"]
+__all__ = ["MLP", "Regroup", "ScaledLinear", "unwrap_quantized"]

@@ -1,5 +1,6 @@
 """Matrix products, which wait for their one reader in case it can be their epilogue."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -78,11 +79,23 @@ def _product(low: Lowering, node: fx.Node, *tensors: fx.Node, alpha: Any = 1, be
     return replace(product, addend=broadcast(low, addends[0], product.matrices)) if addends else product
 
 
-def _int8_product(low: Lowering, node: fx.Node, x: fx.Node, weights: fx.Node, scales: fx.Node) -> Product:
-    dtype, a, b = require_half(x, scales), _batched(low.stored(x)), low.stored(weights)
-    product = Product(low.layout(node).shape, dtype, a, b.picked((1, *b.shape[::-1]), (None, 1, 0)))
-    low.assume_equal(product.a.shape[::2], product.b.shape[:2])
-    return replace(product, scale=broadcast(low, low.stored(scales), product.matrices))
+def _scaled_linear(
+    low: Lowering,
+    node: fx.Node,
+    x: fx.Node,
+    weights: fx.Node,
+    scale: Any,
+    bias: Any = None,
+    activation: str = "none",
+) -> Product:
+    (dtype, shape, _), rows, b = low.layout(node), low.stored(x), low.stored(weights)
+    matrix = (1, math.prod(rows.shape[:-1]), rows.shape[-1])
+    if not (a := rows.reshaped(matrix) or low.temporary(rows).reshaped(matrix)):
+        raise Unsupported("its rows do not form a matrix")
+    product = Product(shape, dtype, a, b.picked((1, *b.shape[::-1]), (None, 1, 0)), activation=activation)
+    low.assume_equal(a.shape[::2], product.b.shape[:2])
+    scale, bias = (each and broadcast(low, low.stored(each), product.matrices) for each in (scale, bias))
+    return replace(product, scale=scale, addend=bias)
 
 
 def _scaled(low: Lowering, node: fx.Node) -> Product | None:
@@ -129,4 +142,4 @@ def epilogue(low: Lowering, node: fx.Node) -> Product | None:
 
 
 RULES = dict.fromkeys(("mv", "mm", "bmm", "addmm", "baddbmm"), Rule(_product, fuses=False))
-RULES["_weight_int8pack_mm"] = Rule(_int8_product, fuses=False)
+RULES |= dict.fromkeys(("_weight_int8pack_mm", "halfwise.scaled_linear"), Rule(_scaled_linear, fuses=False))
