@@ -1,7 +1,26 @@
-"""halfwise's pytest plugin: the `precisions` mark, the `precision` fixture and `--precision`.
+"""halfwise's pytest plugin, which runs tests in the modes of `halfwise.precision`.
 
-It is a package of its own because pytest loads it for every project in the environment, and importing
-halfwise imports PyTorch. Nothing here does so until a test or an option asks for a mode.
+It is installed with halfwise, and pytest loads it for every project in the environment. So it is a package of
+its own, and imports PyTorch only when a test or an option asks for a mode. `-p no:pytest_halfwise` switches
+it off. A project that has its own `--precision` option needs that.
+
+## The `precisions` mark
+
+`@pytest.mark.precisions(*names, emulate=None)` runs a test once in each named mode, with one test id for
+each. Without names, it uses every mode. `emulate` is as in `halfwise.precision.mode`. The test and its
+function-scoped fixtures run in the mode, and the `precision` fixture describes it.
+
+Put the mark on a test, a class or a module. It does not work on one `pytest.param`, or on a
+`unittest.TestCase`. For the latter, use the decorators of `halfwise.testing`.
+
+## The `--precision` option
+
+`pytest --precision=bf32` runs a whole suite in one mode, including its fixtures. Marked tests keep their own
+modes.
+
+The option also looks for leaks. A test, class or module leaks if it leaves a precision flag, the default
+dtype or autocast changed. So does a test that leaves a mode open. The change is undone, with a
+`PrecisionLeakWarning`. `-W error::pytest_halfwise.PrecisionLeakWarning` makes that an error.
 """
 
 from __future__ import annotations
@@ -88,9 +107,10 @@ def _halfwise_mode(request: pytest.FixtureRequest) -> Iterator[Mode | None]:
 
 @pytest.fixture
 def precision(_halfwise_mode: Mode | None) -> Iterator[Mode]:
-    """The test's precision mode, with its `name`, `dtype`, `input_dtype`, `rtol`, `atol` and `emulated`.
+    """A fixture that gives the test's mode, as a `halfwise.precision.Mode`.
 
-    It comes from `pytest.mark.precisions`, or else from `--precision`, or else is ieee.
+    The mode comes from `pytest.mark.precisions`, or else from `--precision`. With neither, the test runs
+    under `ieee`.
     """
     from halfwise.precision import mode
 

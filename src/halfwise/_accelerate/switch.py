@@ -39,7 +39,12 @@ def install_hooks() -> None:
 
 
 class Switch:
-    """What `enable()` and `disable()` return. As a context manager or decorator, it limits their effect."""
+    """What `enable()` and `disable()` return.
+
+    The switch has already been set. Use this as a context manager or a decorator to limit the effect to a
+    block or a function. Decorating a generator or a coroutine function raises `TypeError`, since its body
+    runs after the call has returned.
+    """
 
     def __init__(self, state: bool) -> None:
         self._state = state
@@ -114,15 +119,44 @@ def _forget_superseded() -> None:
 def enable() -> Switch:
     """Send PyTorch's half-precision CPU calls to halfwise's kernels, in every thread, from now on.
 
-    As `with enable():` or `@enable()`, the earlier state comes back at the end.
+    It works for models cast with `.bfloat16()` or `.half()`, under CPU autocast, in `inference_mode`, and in
+    compiled code. A backward pass uses halfwise's kernels if the switch is on when that pass runs.
+
+    Returns:
+        A context manager and decorator. With `with enable():` or `@enable()`, the earlier state comes back at
+        the end of the block or of each call.
+
+    **What stays the same.** A program that works without `enable()` works with it. Only its speed and
+    rounding change.
+
+    - Results and gradients have PyTorch's dtypes and strides. They share memory, or are views, only where
+      PyTorch's do.
+    - If PyTorch lets you edit a tensor between forward and backward, you still may.
+    - Calls in other dtypes or on other devices go to PyTorch, and give the same bits as before.
+    - Invalid calls go to PyTorch too, and get its result or error. So does a product with `alpha=0`, or with
+      an `out` whose range of addresses overlaps an input's.
+    - Importing halfwise changes no result or setting of PyTorch.
+
+    **Switching.** There is one switch for the whole process, and it is safe to switch while other threads
+    compute. Blocks may nest, and may overlap between threads or coroutines. The latest block that is still
+    open decides. Switch outside a compiled function, not inside it.
+
+    A region under `checkpoint(..., use_reentrant=False)` is recomputed with the kernels of its forward pass,
+    even if the switch has changed since.
     """
     return Switch(True)
 
 
 def disable() -> Switch:
-    """Give every call back to PyTorch. Like `enable()`, it is also a context manager and a decorator."""
+    """Undo `enable()`: send every call to PyTorch's own kernels again, in every thread.
+
+    Returns:
+        A context manager and decorator. With `with disable():` or `@disable()`, the earlier state comes back
+        at the end of the block or of each call.
+    """
     return Switch(False)
 
 
 def is_enabled() -> bool:
+    """Return whether `enable()` is in effect. The answer is the same in every thread."""
     return hooks.active

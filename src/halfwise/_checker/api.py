@@ -60,30 +60,71 @@ def check(
     _progress: Progress | None = None,
     _caller: str | None = None,
 ) -> Report:
-    """Run `target(*args, **kwargs)` in float64 and in each reduced-precision mode, and say what breaks.
+    """Run a model or function in float64 and in each reduced-precision mode, and report what breaks.
 
-    The target, its inputs, the random state and the precision flags are left as they were.
+    It calls `target(*args, **kwargs)`, and checks both forward and backward. Inputs and outputs may be nested
+    in containers, dataclasses and plain objects.
 
     Args:
         target: A function, module, `autograd.Function` or operator.
-        args: A tuple or list of positional arguments. Anything else is the only one.
-        modes: Names from `hw.precision.NAMES`, and `"as-is"`, which casts nothing. By default, all
-            but `"ieee"` and `"as-is"`.
-        backward: Whether to check the gradients too.
-        inputs: Several inputs in place of `args`. Each is a tuple of arguments, a dict of keyword
-            arguments or a lone argument, and each is also given `kwargs`.
-        loss_fn: Makes a scalar of the target's result. Without it, the upstream gradients are random.
-        loss_scale: Multiplies the loss, or the upstream gradients.
-        ignore: Accepted findings. Each is a kind; a glob pattern for the operator, module or location;
-            a dict of patterns by attribute; an earlier finding; or a function of a finding.
-        thresholds: Where rounding ends and a fault begins.
-        optimizer: Makes an optimizer of a list of parameters. In each mode it takes one step on copies of
-            them, and updates that half weights lose are reported.
-        suggest: Whether to try cures for the errors, such as `keep_fp32`. That takes more runs.
-        half_default: Whether the `float16` and `bfloat16` modes set the default dtype too.
+        args: A tuple or list of positional arguments. Any other value is taken as the only argument.
+        kwargs: The keyword arguments.
+        modes: One or more names from `halfwise.precision.NAMES`, or `"as-is"`. By default, every mode but
+            `"ieee"` and `"as-is"` is checked.
+        backward: Whether to check gradients too. They are taken for the parameters, and for the inputs that
+            require one. If no input does, they are taken for every floating-point input.
+        inputs: Several inputs, in place of `args`. Each is a tuple of arguments, a dict of keyword arguments,
+            or one argument. Each is also given `kwargs`.
+        loss_fn: Makes a scalar of the target's result. It runs inside the mode. Without it, the upstream
+            gradients are random, with a norm of at most about 64 for each output.
+        loss_scale: Multiplies the loss in float32, as a `GradScaler` does. Without `loss_fn`, it multiplies
+            the upstream gradients.
+        ignore: One rule or a list of rules for findings that you accept. Those move to `report.ignored`. A
+            rule is a kind, an earlier finding, or a function that takes a finding and returns whether to
+            ignore it. It may also be a glob pattern for the operator, module or location, or a dict of
+            patterns by attribute, such as `{"kind": "overflow", "mode": "float16"}`.
+        thresholds: The limits that separate ordinary rounding from a fault.
+        optimizer: A function that makes an optimizer from a list of parameters. In each mode, the check steps
+            it on copies of the weights, and reports the updates that are lost.
+        suggest: Whether to try cures and `keep_fp32` patterns for the errors. That takes more runs.
+        half_default: Whether the `float16` and `bfloat16` modes also set the default dtype. Pass `True` if
+            your program calls `torch.set_default_dtype` with its half dtype.
+
+    Returns:
+        The report. A fault in the target does not raise, unless you call `report.raise_if_failed()`.
 
     Raises:
-        MemoryError: If the check would not fit in the memory that is free.
+        TypeError: An argument has a wrong type, `target` is a module's class, or the optimizer needs a
+            closure.
+        ValueError: A mode or a rule is invalid, `modes` or `inputs` is empty, both `args` and `inputs` are
+            given, or `loss_scale` is not positive and finite. Or the optimizer cannot step on this model, is
+            not made from the parameters that it is given, or comes with `backward=False`.
+        MemoryError: The check would not fit in the free memory.
+
+    **What each mode casts.**
+
+    - `float16` and `bfloat16` cast the inputs, and the tensors that a function captures. Modules are cast by
+      their own `half()` or `bfloat16()`.
+    - In the autocast modes, `bf32` and `tf32`, everything is float32. Under autocast, forward is one block
+      with the weight cache on, and backward runs outside it. `bf32` and `tf32` are always emulated.
+    - `as-is` casts nothing. Use it for a model that you have already cast.
+
+    Without `half_default`, the default dtype stays float32, as it does after `model.half()`. So
+    `x + torch.ones(8)` is float32, and the next layer may refuse it. Tensors and modules that `half()` does
+    not reach also stay float32, such as those in a plain list.
+
+    **The reference.** It runs in float64, even where the code says `.float()`. If the target cannot run in
+    float64, the reference is float32, and the report says so. If it fails in float32 too, the report has that
+    traceback and no findings.
+
+    **Which kernels are judged.** The check judges stock PyTorch, although for speed it uses halfwise's
+    matmul, convolution and attention in its own thread. After `halfwise.enable()`, it judges all of
+    halfwise's kernels. An operator that refuses half does not end the check. It is run in float32, so that
+    later faults are listed too.
+
+    **Side effects.** Modules, gradients, buffers, inputs, the random state and the precision flags are left
+    as they were. That includes modules that a function reaches through a closure. Every run draws the same
+    random numbers.
     """
     function = _function(target)
     for option, flag in (("backward", backward), ("suggest", suggest), ("half_default", half_default)):

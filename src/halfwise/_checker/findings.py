@@ -15,16 +15,18 @@ _Item = TypeVar("_Item")
 
 
 class Location(str):
-    """`file:line`."""
+    """A place in the source, as a string of the form `file:line`."""
 
     __slots__ = ()
 
     @property
     def file(self) -> str:
+        """The file's path."""
         return self.rpartition(":")[0]
 
     @property
     def line(self) -> int:
+        """The line number."""
         return int(self.rpartition(":")[2])
 
 
@@ -44,22 +46,26 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause, in one mode.
+    """One problem that `check()` found, in one mode.
 
     Attributes:
-        kind: `unsupported`, `dtype-mismatch`, `autocast`, `overflow`, `underflow`, `nan`, `precision` or
-            `lost-update`.
-        severity: `"error"` or `"note"`.
+        kind: `"unsupported"`, `"dtype-mismatch"`, `"autocast"`, `"overflow"`, `"underflow"`, `"nan"`,
+            `"precision"` or `"lost-update"`.
+        severity: `"error"` if it harms the result, or `"note"` if it is only worth knowing.
+        mode: The name of the precision mode.
+        phase: `"forward"` or `"backward"`.
         op: The operator, such as `aten.mm`.
-        module: The path of the innermost module; empty for the target itself.
-        location: `file:line`, with the attributes `file` and `line`. In backward it is the forward line.
+        module: The path of the innermost module. It is empty for the target itself.
+        location: `file:line`, as a string with the attributes `file` and `line`. In backward, it is the
+            forward line that made the autograd node.
         message: What happened, with the values.
-        hint: A fix to try.
-        values: The message's numbers, by name.
-        modules: Every module in which that line did the same.
-        input: The position in `inputs` of the first input that showed it.
+        hint: A fix to try. Unlike `cures`, it has not been tested.
+        values: The numbers in the message, by name.
+        modules: Every module in which that line had the same problem.
+        input: The position in `inputs` of the first input that showed the problem.
         drift: Whether this is accumulated error, with no single cause.
-        cures: Changes with which a re-check no longer finds it, and finds nothing new.
+        cures: Changes that were tested. With each, a re-check no longer finds this error, and finds no new
+            one.
     """
 
     kind: str
@@ -79,7 +85,7 @@ class Finding:
 
     @property
     def cause(self) -> tuple[str, ...]:
-        """Equal for findings that one fix would cure."""
+        """A key that is equal for findings that one fix would cure, such as one fault in two modes."""
         place = () if self.drift else (self.op, self.location)
         return (self.kind, self.severity, self.phase, *place)
 

@@ -16,15 +16,25 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Thresholds:
-    """An error is the norm of a tensor's difference over the norm of its true values.
+    """The limits that `check()` uses to tell a fault from ordinary rounding.
+
+    An error is the norm of a tensor's difference from its true values, divided by the norm of those values.
+    Some limits are in units of the format's eps. That is 2⁻¹⁰ for float16 and tf32, and 2⁻⁷ for bfloat16 and
+    bf32.
 
     Attributes:
-        operator_eps: The error, in units of the format's eps, that one well-conditioned operator may add.
-        visible_eps: The error, in the same units, below which a cause has had no effect on a result.
-        lost_bits: The share of the format's bits that amplification, underflow or drift must cost.
-        amplification: The condition number from which an operator amplifies rounding sharply.
-        absorptions: How many times one line must lose its addend.
-        lost_updates: The share of the weights whose update an optimizer's step must lose.
+        operator_eps: The error that one well-conditioned operator may add, in eps.
+        visible_eps: The error below which a result counts as unharmed, in eps.
+        lost_bits: The share of the format's bits that amplification, absorption, underflow or drift must cost
+            before it is reported.
+        amplification: The condition number from which an operator counts as amplifying rounding sharply.
+        absorptions: How many times one line must lose what it adds before it is reported.
+        lost_updates: The share of the weights whose update an optimizer's step must lose before it is
+            reported.
+
+    Raises:
+        TypeError: A value is not a number.
+        ValueError: A value is not positive, or `lost_bits` is over 1.
     """
 
     operator_eps: float = 3.0
@@ -44,4 +54,13 @@ class Thresholds:
             raise ValueError(f"Thresholds: lost_bits is a share, at most 1, but got {self.lost_bits!r}")
 
     def limits(self, eps: float) -> Limits:
+        """Convert the thresholds to relative errors, for one format.
+
+        Args:
+            eps: The format's eps.
+
+        Returns:
+            A named tuple of `eps`, `visible`, `operator` and `severe`. The last three come from
+            `visible_eps`, `operator_eps` and `lost_bits`.
+        """
         return Limits(eps, self.visible_eps * eps, self.operator_eps * eps, eps ** (1 - self.lost_bits))

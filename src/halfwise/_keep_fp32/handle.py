@@ -16,7 +16,11 @@ Patterns = str | Iterable[str]
 
 
 class Kept:
-    """What `keep_fp32` returns. `names` lists the matches. A `with` block removes it at the end."""
+    """What `keep_fp32` returns. Call `remove()` to undo that call, or use this in a `with` block.
+
+    Attributes:
+        names: The names of the modules that the patterns matched.
+    """
 
     def __init__(self, model: nn.Module, patterns: Patterns) -> None:
         matched = select(model, patterns)
@@ -43,7 +47,11 @@ class Kept:
         _put([(keeper.module, name) for keeper, _, held in self._claims for name in held], widened)
 
     def remove(self) -> None:
-        """Give each tensor the dtype that it would have had by now, unless another call still keeps it."""
+        """Stop keeping these modules in float32.
+
+        Each tensor gets the dtype that it would have had by now without `keep_fp32`. If several calls named a
+        module, it stays kept until all of them are removed, in any order. Removing twice does nothing more.
+        """
         places = [(keeper, name) for keeper, _, held in self._claims for name in held]
         found = [(keeper, name, own_tensors(keeper.module).get(name)) for keeper, name in places]
         still_held = {id(tensor) for keeper, name, tensor in found if keeper.held[name] > 1}
@@ -94,10 +102,67 @@ def _put(places: list[tuple[nn.Module, str]], converted: dict[int, tuple[Tensor,
 
 
 def keep_fp32(model: nn.Module, patterns: Patterns) -> Kept:
-    """Keep the modules whose names match any of the glob patterns in float32, whatever the rest is cast to.
+    """Keep some modules of a half-precision model in float32, and add the casts that this needs.
 
-    They hold float32 parameters and buffers, get float32 inputs, and run with autocast off. What they return
-    stays float32 until a half weight consumes it. The model is changed in place.
+    It works on a model that is cast to half, and under autocast. A kept module has float32 parameters and
+    buffers, and runs with autocast off. Half tensors among its arguments are widened, also inside lists,
+    tuples, dicts and dataclasses. `halfwise.check` can find the patterns for you.
+
+    If you can, call this before you cast the model or load a checkpoint, so that the kept weights are never
+    rounded. Call it before an optimizer's first step, too: as with any cast, existing optimizer state is not
+    converted.
+
+    Args:
+        model: The model. It is changed in place.
+        patterns: One glob pattern or several, matched against the whole names in `model.named_modules()`. A
+            `*` also matches dots. A module is kept with everything inside it.
+
+    Returns:
+        A handle that lists the matches, and can undo the call.
+
+    Raises:
+        ValueError: There are no patterns, or a pattern matches nothing. The message gives the nearest names,
+            and the model is unchanged.
+        TypeError: `model` is not a module, a pattern is not a string, or a module to keep is TorchScript.
+
+    **Casts.** What a kept module returns is not cast down, so a large value can travel along a residual
+    stream. A cast is made only where float32 then meets half, in any module's `forward`:
+
+    | where float32 meets half | what happens |
+    |---|---|
+    | addition, `cat`, and whatever else PyTorch promotes | the result is float32 |
+    | a product with half weights | the input is cast down |
+    | a linear, convolutional, attention or recurrent layer with half weights | the input is cast down |
+    | a layer, group, RMS, batch or instance norm with half weights | runs in float32, and returns half |
+    | a product or norm that uses a kept weight, in any module | runs in float32, under autocast too |
+    | a product or attention of activations alone | runs in float32, or in autocast's dtype if that is on |
+    | an update in place, such as `x += y` or `index_add_` | the destination keeps its dtype |
+
+    So the model's output is float32 if no half layer follows the last kept one. If a residual stream is
+    updated in place, also keep the module where it starts. A value that is out of range still overflows when
+    it reaches a half weight, so keep that module too.
+
+    **Using the model afterwards.**
+
+    - Parameters are the same objects. A tied weight stays tied, and is float32 in every module that has it.
+    - After `.half()`, `.bfloat16()` or `.to(...)`, kept tensors stay float32 and are not rounded. They do
+      follow the device and the memory format, and `.double()` does widen them.
+    - The keys of `state_dict` are unchanged. Checkpoints load in both directions, between a model with kept
+      modules and one without.
+    - A copy made by `deepcopy` or `pickle` has its modules kept too. To be able to undo that, copy the model
+      and the handle together, as `(model, kept)`.
+    - Training, activation checkpointing, `torch.compile(fullgraph=True)` and `torch.export` work.
+
+    **Limits.**
+
+    - The casts come from a `TorchFunctionMode`, which is on while any of the model's modules runs. In eager
+      mode, it adds a little time to every call. It also turns off the fused inference path of
+      `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+    - Another library's kernel that refuses mixed dtypes still raises. Keep its module too.
+    - Under autocast, a parent that uses a view of a kept weight, such as `x @ child.weight.T`, must be kept
+      itself.
+    - In compiled code, a kept module's in-place change to a half argument does not reach the caller.
+    - `nn.DataParallel` cannot replicate a model with kept modules.
     """
     return Kept(model, patterns)
 

@@ -15,7 +15,36 @@ from .define import call, define_operator, total
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """`torch.matmul`, with half-precision CPU products summed in float32 and rounded once."""
+    """Multiply two tensors, as `torch.matmul` does.
+
+    On a CPU, half products use halfwise's kernels: they are summed in float32 and rounded once. Other dtypes
+    and devices use PyTorch's products. You do not need `enable()`.
+
+    Args:
+        a: The left factor, of any shape that `torch.matmul` takes.
+        b: The right factor.
+
+    Returns:
+        A contiguous tensor, in the dtype of the factors or of autocast.
+
+    Raises:
+        RuntimeError: `torch.matmul` would raise it, a tensor's storage was freed or shrunk, or a meta tensor
+            is mixed with a real one.
+
+    **What `matmul`, `linear` and `mlp` share.** For float weights, all three behave in the same way:
+
+    - They take any device and any float dtype, follow autocast, and raise for the invalid tensors above.
+    - Each is a `torch.library` operator in `torch.ops.halfwise`.
+    - They have derivatives of any order, in reverse mode and in forward mode.
+    - They work under `torch.func`, `torch.compile(fullgraph=True)` and `torch.export`. `FlopCounterMode`
+      counts their products.
+    - Sparse tensors and tensor subclasses go to PyTorch's own functions.
+
+    When no gradient is needed, calling the function is several microseconds quicker than calling its
+    operator. The operator must look for forward-mode tangents, in case a graph has opened a dual level. The
+    function looks for them only under `__torch_function__`, or once the process has compiled forward mode
+    through one of the three.
+    """
     if is_ordinary(a) and is_ordinary(b):
         return call(matmul_op, a, b)
     check_memory(a, b)

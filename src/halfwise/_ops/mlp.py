@@ -33,10 +33,39 @@ def mlp(
     *,
     activate_last: bool = False,
 ) -> torch.Tensor:
-    """Linear layers with `activation` between them, and with `activate_last` after them too.
+    """Run a stack of linear layers, with an activation between them, as one autograd node.
 
-    Weights are `[out, in]`. `activation` is "none", "relu", "sigmoid", "tanh", "gelu" or "silu". For half
-    CPU tensors, each layer's bias and activation are applied in float32, before its one rounding.
+    For half CPU tensors, each layer's bias and activation are applied to the float32 sums, which are then
+    rounded once. On other devices the activation follows the rounding, and on a GPU a half stack's
+    activations are fused. See `matmul` for autocast, derivatives and compiling.
+
+    Args:
+        x: The input, `[..., in]`, with any strides.
+        weights: One `[out, in]` matrix for each layer.
+        biases: One `[out]` vector or `None` for each layer. By default, no layer has a bias.
+        activation: `"relu"`, `"sigmoid"`, `"tanh"`, `"gelu"`, `"silu"`, or `"none"` (also written `None`).
+            `"gelu"` is the exact form, not the tanh one.
+        activate_last: Whether the activation also follows the last layer.
+
+    Returns:
+        The last layer's output, `[..., out]`, in the dtype of `x` or of autocast.
+
+    Raises:
+        TypeError: `weights` is one matrix and not a list, or `biases` is a string.
+        ValueError: The activation is unknown, there are no layers, the numbers of weights and biases differ,
+            a shape does not fit, or `x` is not floating point.
+        RuntimeError: The tensors are on different devices, or have different dtypes outside autocast.
+
+    **Backward.** Only the gradients that are needed are computed. For half CPU tensors, one pass gives both
+    the activation's derivative and the bias gradient.
+
+    Forward saves each layer's output. With gelu and silu, it also saves the activation's input. In half, that
+    is exactly half the bytes that a float32 `nn.Sequential` saves. Where oneDNN computes a layer, training
+    with gelu or silu takes a second forward product, since oneDNN cannot return both values.
+
+    **Limits.** `torch.jit.trace` does not work. Nor do `is_grads_batched=True` and
+    `jacobian(vectorize=True)`, which use an older `vmap` than that of `torch.func`. The same goes for
+    `linear` with an activation, which calls `mlp`.
     """
     if isinstance(weights, torch.Tensor) and weights.dim() != 3:
         raise TypeError("mlp: weights is one tensor, but must be a list with a matrix for each layer")

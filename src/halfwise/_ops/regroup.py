@@ -39,11 +39,49 @@ def regroup(
     *,
     dtype: torch.dtype | None = None,
 ) -> list[torch.Tensor]:
-    """Deal the named columns of `[batch, width]` tensors into a new, contiguous tensor for each group.
+    """Rearrange the named columns of `[batch, width]` tensors into new groups.
 
-    `values[i]` holds the features `keys[i]` side by side, each as wide as its entry in `lengths[i]`. A key
-    may be in any number of groups. The outputs have the dtype that `torch.cat` of all the values would, or
-    `dtype`, which converts between float32, float16 and bfloat16.
+    A recommendation model holds its pooled embeddings in such tensors, with several features side by side in
+    each. This copies them from all inputs to all outputs in one threaded pass on a CPU, or one launch on a
+    GPU.
+
+    Each call looks up its plan by the contents of `keys`, `lengths` and `groups`. For small batches, prefer
+    `halfwise.nn.Regroup`, which plans once.
+
+    Args:
+        values: A list of 2-D tensors on one device, with one batch size and any strides.
+        keys: `keys[i]` names the features in `values[i]`, from left to right.
+        lengths: `lengths[i]` has their widths, which add up to the width of `values[i]`. A width may be 0.
+        groups: `groups[j]` names the features of output `j`. A group may be empty, and a key may be repeated
+            or left out.
+        dtype: The outputs' dtype. It converts between float32, float16 and bfloat16 in the same pass. By
+            default, dtypes promote as in `torch.cat` of all the values. Autocast has no effect.
+
+    Returns:
+        A new, contiguous tensor for each group.
+
+    Raises:
+        ValueError: A key is unknown or defined twice, the lengths do not add up to a width, or `values` is
+            empty. Or the values are not all 2-D, with one batch size and one device. The message names the
+            key or the tensor.
+        TypeError: An argument is not a list of the right kind, a value is not dense, the values have no
+            common dtype, or `dtype` asks for any other conversion.
+
+    **Dtypes.** Every dtype is copied bit for bit: floats of 8 to 64 bits, integers, bool and complex.
+
+    **Gradients.** A repeated key's gradient is summed in float32 or wider, in the order of its uses. It is
+    then rounded once, to its input's dtype. An unused key's gradient is zero. Double backward, forward mode
+    and `torch.func` work. `is_grads_batched=True` and `jacobian(vectorize=True)` raise, so use
+    `torch.func.jacrev` or `torch.vmap` instead.
+
+    **Compiling.** `torch.compile(fullgraph=True)` and `torch.export` work, also with a dynamic batch size.
+    Keys, lengths and groups are constants of the graph, so changing them recompiles it. An exported program
+    contains its plan. Import `halfwise` before you load one, to register the operator.
+
+    **Speed.** The CPU and GPU kernels copy every dtype. They convert and sum among float32, float16 and
+    bfloat16, and they sum float64. The CPU kernel allocates only the results. On Linux, it asks for huge
+    pages for results of 4 MiB or more. Other promotions and sums, and all work on other devices, use
+    PyTorch's `cat`, `copy_` and `add`. Those are slower, and may allocate temporaries.
     """
     return run_plan(values, plan_text(*frozen(keys, lengths, groups), "error"), dtype)
 

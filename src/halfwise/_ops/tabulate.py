@@ -16,7 +16,11 @@ from .define import call, define_operator, mapped_first, total
 
 
 class Tabulated:
-    """What `tabulate` returns. Its tables live as long as it does, or an autograd graph that uses it."""
+    """The function that `tabulate` returns. Call it as `f(input, *, out=None)`.
+
+    Its tables are freed when it is, unless an autograd graph still uses them. The last 32 functions that were
+    traced are also kept alive.
+    """
 
     def __init__(self, *formulas: tabulated.Formula) -> None:
         functools.update_wrapper(self, formulas[0], updated=())
@@ -25,6 +29,11 @@ class Tabulated:
         self._name, self._label = self._definition.name, self._definition.label
 
     def __call__(self, input: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Apply the function to each element.
+
+        The arguments and errors are those of the functions in `halfwise.special`. See `tabulate` for the
+        errors that a wrong `fn` causes.
+        """
         return apply(self._name, input, out, self._label)
 
     def __repr__(self) -> str:
@@ -42,10 +51,40 @@ class Tabulated:
 
 
 def tabulate(fn: Callable[..., Any], derivative: Callable[..., Any] | None = None) -> Tabulated:
-    """Make a half-precision function of `fn`, an elementwise function of a float64 CPU tensor.
+    """Turn an elementwise float64 function into a fast, correctly rounded half-precision one.
 
-    Each result is `fn`'s, rounded once, and comes from a table that is built on first use. The gradient is
-    the upstream gradient times `derivative`, rounded once; without that, autograd differentiates `fn`.
+    A half dtype has only 65,536 values, so every result of `fn` can be rounded once and stored in a table. A
+    call is then one pass over memory. float32 and float64 inputs have no table: they call `fn` each time, on
+    the CPU.
+
+    Call `tabulate` once, outside compiled code, and keep the result. It also works as a decorator. A table is
+    built on first use, for each dtype and each order of derivative. It takes 128 KiB for the values, and 512
+    KiB for a derivative.
+
+    Args:
+        fn: Takes a 1-D float64 CPU tensor, and returns a float64 tensor or NumPy array of the same shape. It
+            must be elementwise, and its results must never change. It is given every value, including NaN and
+            the infinities.
+        derivative: The derivative of `fn`, in the same form. By default, autograd supplies the derivatives of
+            every order. Pass this if autograd cannot, or if its formula loses digits by cancellation. Higher
+            orders then come from autograd on `derivative`.
+
+    Returns:
+        A function that is called like those of `halfwise.special`.
+
+    Raises:
+        TypeError: `fn` or `derivative` is not callable.
+
+    **Gradients.** The gradient is the upstream gradient times the derivative, rounded once. The derivative is
+    held in float64, or in float32 on MPS.
+
+    **Errors on first use.** A function that does not return float64 raises `TypeError`. One that is found not
+    to be elementwise, or that depends on a tensor that requires grad, raises `ValueError`. If autograd cannot
+    differentiate it, backward raises `RuntimeError`.
+
+    **Limits.** `fn` runs in a thread of its own, so the caller's autocast, grad mode and default device do
+    not affect it. Keep imports outside `fn`: importing a module that the caller is still importing would wait
+    forever. An exported program can find your function only in the process that made it.
     """
     formulas = (fn,) if derivative is None else (fn, derivative)
     for argument, formula in zip(("fn", "derivative"), formulas, strict=False):

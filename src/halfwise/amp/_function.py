@@ -28,18 +28,33 @@ def autocast_function(policy: Policy | None, /) -> Callable[[F], F]: ...
 @overload
 def autocast_function(*, cast_inputs: Policy | None = None) -> Callable[[F], F]: ...
 def autocast_function(first: Any = None, /, *, cast_inputs: Policy | None = None) -> Any:
-    """Make an `autograd.Function` class follow autocast, on every device type.
+    """Decorate an `autograd.Function` class so that it follows autocast, in forward and in backward.
 
-    Backward runs in the autocast state in which forward ran. Both styles are supported, `ctx` and
-    `setup_context`. The result has the class's name, attributes and `apply`, but is not itself a
-    `Function`; the undecorated class is its `__wrapped__`.
+    Each call records the autocast state in which its forward ran: on or off, the dtype, and the cache
+    setting. Backward runs in that state wherever it is called, even inside a region of the other dtype.
+    Autograd sees the casts, so higher derivatives are right, and forward-mode tangents are cast too.
+
+    The class may use either style, `forward(ctx, ...)` or `setup_context`. Both work under checkpointing,
+    `torch.compile(fullgraph=True)` and `torch.export`. PyTorch allows `torch.func` only for the
+    `setup_context` style.
 
     Args:
-        first: The class, when the decorator is used bare; or `cast_inputs`, by position.
-        cast_inputs: With None, forward runs under the caller's autocast. Otherwise, under autocast,
-            floating arguments other than float64 are cast in view of autograd, and both passes run
-            with autocast off: `"active"` casts to the region's dtype, `"promote"` to the widest
-            among the arguments.
+        first: The class, when the decorator has no parentheses. It may also be `cast_inputs`, given by
+            position.
+        cast_inputs: `"active"`, `"promote"`, a dtype, or `None` to cast nothing. See `halfwise.amp`.
+
+    Returns:
+        A class with the original's name, `apply`, methods and constants.
+
+    Raises:
+        TypeError: The class is not a `Function` or is already decorated, or `cast_inputs` has a wrong type.
+        ValueError: `cast_inputs` is an unknown string.
+
+    **Inheriting.** The result is not a subclass of `Function`. That is because `torch.compile` skips a
+    `Function`'s own `apply`, and would skip the casts with it. The original class is the result's
+    `__wrapped__`. To inherit from the class or patch its methods, use the original, and decorate what you
+    make. Inside the class, call a base's method as `Base.forward(...)`, since `super(Name, Name)` does not
+    find it.
     """
     if isinstance(first, (str, torch.dtype)) and cast_inputs is None:
         first, cast_inputs = None, cast(Policy, first)

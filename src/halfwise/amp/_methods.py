@@ -33,17 +33,28 @@ def custom_fwd(
     device_type: str | None = None,
     cast_inputs: Policy | None = None,
 ) -> Callable[..., Any]:
-    """Decorate `forward(ctx, ...)` so that `custom_bwd` can return to its autocast state.
+    """Decorate a `Function`'s `forward(ctx, ...)` to cast its inputs and record its autocast state.
 
-    A cast made here is hidden from autograd, so it rules out second derivatives;
-    `autocast_function` has no such limit, and also serves the `setup_context` style.
+    This replaces `torch.amp.custom_fwd`, and takes the same arguments. Use it together with halfwise's
+    `custom_bwd`: the pair shares no state with PyTorch's decorators. It can also decorate a module's method
+    or a plain function.
 
     Args:
-        fwd: The method, when the decorator is used bare.
-        device_type: The one device type whose autocast to follow. By default, all of them.
-        cast_inputs: With None, `forward` runs under the caller's autocast. Otherwise, under autocast,
-            floating arguments other than float64 are cast and `forward` runs with autocast off:
-            `"active"` casts to the region's dtype, `"promote"` to the widest among the arguments.
+        fwd: The method, when the decorator has no parentheses.
+        device_type: The one device type whose autocast to follow. By default, it follows all of them.
+        cast_inputs: `"active"`, `"promote"`, a dtype, or `None` to cast nothing. See `halfwise.amp`.
+
+    Raises:
+        TypeError: `fwd` is a class or is not callable, or `cast_inputs` has a wrong type.
+        ValueError: `cast_inputs` is an unknown string, or `device_type` is not a string. A device type that
+            has no autocast raises when the method is called.
+
+    **Limits.** Use `autocast_function` in these cases:
+
+    - The `setup_context` style raises `TypeError`, because its `forward` has no `ctx` to keep the state on.
+    - `create_graph=True` raises `RuntimeError` if an input that requires grad was cast. Autograd cannot see a
+      cast made inside `forward`, so second derivatives would lose terms.
+    - Forward-mode tangents are not cast.
     """
     only = _device_type_name("custom_fwd", device_type)
     check_policy("custom_fwd", cast_inputs, optional=True)
@@ -99,14 +110,20 @@ def custom_bwd(
 def custom_bwd(
     bwd: Callable[..., Any] | None = None, *, device_type: str | None = None
 ) -> Callable[..., Any]:
-    """Decorate `backward` so that it runs in the autocast state in which its `forward` ran.
+    """Decorate a `Function`'s `backward` so that it runs in the autocast state in which `forward` ran.
 
-    The state is whether autocast is on, its dtype and its cache setting. `forward` must be
-    decorated with `custom_fwd`.
+    This replaces `torch.amp.custom_bwd`, and takes the same arguments. The state is whether autocast is on,
+    its dtype, and its cache setting.
 
     Args:
-        bwd: The method, when the decorator is used bare.
-        device_type: The one device type whose state to restore. By default, all of them.
+        bwd: The method, when the decorator has no parentheses.
+        device_type: The one device type whose state to restore. By default, it restores all of them.
+
+    Raises:
+        TypeError: `bwd` is a class or is not callable.
+        ValueError: `device_type` is not a string. A device type that has no autocast raises in backward.
+        RuntimeError: In backward, if `forward` was not decorated with halfwise's `custom_fwd`, and so
+            recorded no state.
     """
     only = _device_type_name("custom_bwd", device_type)
     if bwd is None:

@@ -37,17 +37,27 @@ _rules: dict[str, _Rule] = {}
 def register_autocast(
     op: OpOverload | OpOverloadPacket | CustomOpDef | str, cast_inputs: Policy = "active"
 ) -> None:
-    """Make a `torch.library` operator follow autocast on every device type.
+    """Make a `torch.library` operator follow autocast, on every device type.
 
-    Under autocast the operator's floating arguments are cast in view of autograd, and it then runs
-    with autocast off. float64 tensors and arguments that the operator mutates are left alone.
-    Registering an operator again replaces its policy.
+    Under autocast, the operator's inputs are cast, and it then runs with autocast off. That covers `Tensor`,
+    `Tensor?`, `Tensor[]` and `Tensor?[]` arguments, including keyword-only ones. An argument that the
+    operator mutates is never cast, so the write reaches the caller's tensor.
+
+    This governs forward only. A formula given to `register_autograd` sees the cast inputs. Like PyTorch's own
+    formulas, it runs in the autocast state of whoever calls `backward`.
+
+    Calling this again for an operator replaces its `cast_inputs`. Code that is already compiled keeps the old
+    one.
 
     Args:
-        op: The result of `torch.library.custom_op`, an operator under `torch.ops`, or a name
-            such as `"mylib::scale"` or `"mylib::scale.overload"`.
-        cast_inputs: `"active"` for the dtype of the enclosing autocast region, `"promote"` for
-            the widest dtype among the arguments, or a fixed dtype.
+        op: The result of `torch.library.custom_op`, an operator under `torch.ops`, or a name such as
+            `"mylib::scale"` or `"mylib::scale.overload"`. If there are several overloads, name one.
+        cast_inputs: `"active"`, `"promote"` or a dtype. See `halfwise.amp`.
+
+    Raises:
+        TypeError: `op` is not an operator or a name, or `cast_inputs` has a wrong type.
+        ValueError: The operator is unknown, needs an overload's name, takes no tensors, or has an autocast
+            kernel from elsewhere. Or `cast_inputs` is an unknown string.
     """
     check_policy("register_autocast", cast_inputs, optional=False)
     overload = _resolve(op)

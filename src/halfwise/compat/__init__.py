@@ -1,4 +1,7 @@
-"""Other libraries' signatures over halfwise's operators. None of those libraries is imported."""
+"""Replacements for parts of apex, FBGEMM and TorchRec, with the same signatures.
+
+They run on halfwise's operators, and import none of those libraries.
+"""
 
 from . import apex, fbgemm, torchrec
 

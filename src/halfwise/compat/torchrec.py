@@ -1,4 +1,18 @@
-"""TorchRec's regrouping of `KeyedTensor`s. TorchRec itself is never imported."""
+"""TorchRec's functions and module for regrouping `KeyedTensor`s.
+
+They take TorchRec's own `KeyedTensor`s, with a `key_dim` of 0 or 1. Any other object with the methods `keys`,
+`length_per_key`, `values` and `key_dim` works too.
+
+As in TorchRec, a key that is defined twice means its last definition. An input that no group takes a key from
+has no part in dtype promotion.
+
+These things differ from TorchRec:
+
+- All values must be 2-D, with one batch size, even those that no group takes a key from.
+- A negative `key_dim` is refused.
+- The outputs are separate tensors, and never views of one tensor.
+- TorchScript and `torch.fx.symbolic_trace` are not supported. Use `torch.export`.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -33,7 +47,20 @@ class _KeyedTensor(Protocol):
 
 
 def regroup(keyed_tensors: Sequence[_KeyedTensor], groups: Sequence[Sequence[str]]) -> list[torch.Tensor]:
-    """`KeyedTensor.regroup`. A key that is defined twice means its last definition."""
+    """Regroup the features of `KeyedTensor`s, as `KeyedTensor.regroup` does.
+
+    Args:
+        keyed_tensors: A list of `KeyedTensor`s, all with the same `key_dim`.
+        groups: `groups[j]` names the features of output `j`.
+
+    Returns:
+        A new, contiguous tensor for each group.
+
+    Raises:
+        TypeError: `keyed_tensors` is not a list of `KeyedTensor`s, or `halfwise.regroup` would raise it.
+        ValueError: The `key_dim`s differ or are not 0 or 1, a key is unknown, or the values' shapes or
+            devices do not fit.
+    """
     values, keys, lengths, key_dim = _unpack(keyed_tensors)
     plan = plan_text(*frozen(keys, lengths, groups), "last")
     return call(regroup_op, values, plan, _dtype_of_used(values, keys, groups), key_dim)
@@ -42,16 +69,40 @@ def regroup(keyed_tensors: Sequence[_KeyedTensor], groups: Sequence[Sequence[str
 def regroup_as_dict(
     keyed_tensors: Sequence[_KeyedTensor], groups: Sequence[Sequence[str]], keys: Sequence[str]
 ) -> dict[str, torch.Tensor]:
-    """`KeyedTensor.regroup_as_dict`: `keys` names the groups."""
+    """Regroup the features and name the groups, as `KeyedTensor.regroup_as_dict` does.
+
+    Args:
+        keyed_tensors: A list of `KeyedTensor`s, all with the same `key_dim`.
+        groups: `groups[j]` names the features of output `j`.
+        keys: A name for each group.
+
+    Returns:
+        Each group's tensor, by its name.
+
+    Raises:
+        TypeError: `regroup` would raise it.
+        ValueError: The numbers of groups and names differ, or `regroup` would raise it.
+    """
     _check_names(groups, keys)
     return dict(zip(keys, regroup(keyed_tensors, groups), strict=True))
 
 
 class KTRegroupAsDict(torch.nn.Module):
-    """`regroup_as_dict` as a module. It keeps its plan for as long as the keys and lengths stay the same.
+    """`regroup_as_dict` as a module, which replaces TorchRec's module of this name.
 
-    `emb_dtype` is a member of TorchRec's `DataType`, or a `torch.dtype`. `multi_device` is accepted and not
-    needed: the plan is on no device.
+    It keeps its plan between calls. Unlike TorchRec's, it plans again when the keys or lengths change.
+
+    Args:
+        groups: `groups[j]` names the features of output `j`.
+        keys: A name for each group.
+        emb_dtype: The outputs' dtype, as a `torch.dtype` or a member of TorchRec's `DataType`. By default,
+            the inputs' dtypes promote.
+        multi_device: It has no effect, since the plan works on any device.
+
+    Raises:
+        TypeError: `groups` is not a list of lists.
+        ValueError: The numbers of groups and names differ, or `emb_dtype` is not supported. `DataType.INT4`
+            and `DataType.INT2` are not.
     """
 
     def __init__(
@@ -69,12 +120,23 @@ class KTRegroupAsDict(torch.nn.Module):
         self._planned: tuple[object, str] | None = None
 
     def forward(self, keyed_tensors: Sequence[_KeyedTensor]) -> dict[str, torch.Tensor]:
+        """Return each group's tensor, by its name.
+
+        Args:
+            keyed_tensors: A list of `KeyedTensor`s, all with the same `key_dim`.
+
+        Raises:
+            TypeError: `regroup` would raise it.
+            ValueError: `regroup` would raise it. As in TorchRec's module, a key that is defined twice is also
+                refused when `key_dim` is 0.
+        """
         values, keys, lengths, key_dim = _unpack(keyed_tensors)
         dtype = _dtype_of_used(values, keys, self._groups) if self._dtype is None else self._dtype
         outputs = call(regroup_op, values, self._plan(keys, lengths, key_dim), dtype, key_dim)
         return dict(zip(self._names, outputs, strict=True))
 
     def clear_cache(self) -> None:
+        """Forget the plan. This exists because TorchRec has it, and you never need to call it."""
         self._planned = None
 
     def _plan(self, keys: list[list[str]], lengths: list[list[int]], key_dim: int) -> str:

@@ -1,4 +1,4 @@
-"""Modules. They hold parameters and plans, and leave the work to halfwise's operators."""
+"""Modules for halfwise's operators: a fused MLP, a regrouping of embeddings, and an 8-bit linear layer."""
 
 from ._mlp import MLP
 from ._regroup import Regroup

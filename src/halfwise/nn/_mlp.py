@@ -55,17 +55,40 @@ class Layers(nn.Module):
 
     @property
     def weights(self) -> list[torch.Tensor]:
+        """Each layer's weight, `[out, in]`.
+
+        The list is made anew at each use, so assigning to an item has no effect. Assign to `weights[i].data`
+        or to `weight_0` instead.
+        """
         return attributes(self, self._weight_names)
 
     @property
     def biases(self) -> list[Any]:
+        """Each layer's bias, `[out]`, or `None` if it has none. Like `weights`, it is a new list."""
         return attributes(self, self._bias_names)
 
 
 class MLP(Layers):
-    """Linear layers with an activation between them, fused: see `halfwise.mlp`.
+    """A stack of linear layers with an activation between them: `halfwise.mlp` as a module.
 
-    `mlp_sizes` starts with the input's width. The parameters are initialised as `nn.Linear`'s are.
+    The parameters are initialised as those of `nn.Linear` are. The checkpoint keys are `weight_0`, `bias_0`,
+    `weight_1` and so on.
+
+    An `MLP` uses all its layers in one call, so FSDP2 gathers it as a whole. To gather less at a time, split
+    it into several, with `activate_last=True` on all but the last.
+
+    Args:
+        mlp_sizes: The input's width, and then each layer's output width.
+        bias: Whether the layers have biases.
+        activation: Any activation that `halfwise.mlp` takes.
+        activate_last: Whether the activation also follows the last layer.
+        device: The parameters' device.
+        dtype: The parameters' dtype.
+
+    Raises:
+        TypeError: `bias` is a string, as happens when the activation is given in its place.
+        ValueError: The activation is unknown, there are fewer than two sizes, or a size is not a positive
+            integer.
     """
 
     def __init__(
@@ -86,12 +109,14 @@ class MLP(Layers):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw new weights and biases, from the distributions that `nn.Linear` uses."""
         for weight, bias in zip(self.weights, self.biases, strict=True):
             bound = 1 / math.sqrt(weight.shape[1])
             for parameter in (weight,) if bias is None else (weight, bias):
                 nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Map `[..., mlp_sizes[0]]` to `[..., mlp_sizes[-1]]`. The errors are those of `halfwise.mlp`."""
         return mlp(x, self.weights, self.biases, self.activation, activate_last=self.activate_last)
 
     def extra_repr(self) -> str:
@@ -101,7 +126,21 @@ class MLP(Layers):
 
     @classmethod
     def from_sequential(cls, sequential: nn.Sequential) -> "MLP":
-        """The same function, on the very same parameters. Anything that would change it raises."""
+        """Make an `MLP` that computes the same function as an `nn.Sequential`, and shares its parameters.
+
+        The parameters are the same objects, so an existing optimizer keeps working.
+
+        Args:
+            sequential: `nn.Linear` layers with one kind of activation between them, and optionally after the
+                last. That is `ReLU`, `Sigmoid`, `Tanh`, `SiLU` or exact `GELU`. Nested `nn.Sequential`s and
+                `nn.Identity` are allowed.
+
+        Raises:
+            TypeError: `sequential` is not a module.
+            ValueError: An `MLP` would compute something else. Examples are dropout, two kinds of activation,
+                a subclass of `nn.Linear`, a hook, and a replaced `forward`. It is also raised if there is no
+                layer, or the layers' widths do not fit.
+        """
         if not isinstance(sequential, nn.Module):
             raise TypeError(f"from_sequential: needs an nn.Sequential, but got a {type(sequential).__name__}")
         linears, activations = _read_stack(sequential)

@@ -9,9 +9,21 @@ from .._regroup_plan import Lengths, Names, frozen, plan_text
 
 
 class Regroup(torch.nn.Module):
-    """`halfwise.regroup` with the keys checked and planned once. It has no parameters and no buffers.
+    """`halfwise.regroup` as a module, which checks the keys and makes its plan once.
 
-    `dtype` is that of the outputs. Like the keys, it is not changed by `.to()`.
+    The Python work of a call does not grow with the number of keys, which matters most for small batches. The
+    module's state dict is empty, and `.to()` changes nothing in it, not even `dtype`.
+
+    Args:
+        keys: `keys[i]` names the features in input `i`, from left to right.
+        lengths: `lengths[i]` has their widths.
+        groups: `groups[j]` names the features of output `j`.
+        dtype: The outputs' dtype, as in `halfwise.regroup`.
+
+    Raises:
+        TypeError: An argument is not a list of lists, or a length is not an integer.
+        ValueError: A key is unknown or defined twice, a length is negative, or the numbers of keys and
+            lengths differ.
     """
 
     def __init__(
@@ -30,17 +42,21 @@ class Regroup(torch.nn.Module):
     # Read-only, so that the plan cannot go stale.
     @property
     def keys(self) -> Names:
+        """A read-only copy of the `keys` argument."""
         return self._keys
 
     @property
     def lengths(self) -> Lengths:
+        """A read-only copy of the `lengths` argument."""
         return self._lengths
 
     @property
     def groups(self) -> Names:
+        """A read-only copy of the `groups` argument."""
         return self._groups
 
     def forward(self, values: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return a new tensor for each group. `values` and the errors are as in `halfwise.regroup`."""
         return run_plan(values, self._plan, self.dtype)
 
     def extra_repr(self) -> str:

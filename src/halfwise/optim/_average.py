@@ -17,10 +17,21 @@ _SEED = -1
 def lerp_(
     tensors: Iterable[Tensor], ends: Iterable[Tensor], weight: float | Tensor, *, step: int | Tensor
 ) -> None:
-    """Move each tensor by `weight` of the way to its end, in place, and round half ones without bias.
+    """Move each tensor part of the way towards its end, in place: `x += weight * (end - x)`.
 
-    `step` decides the random bits, so give another at each call. Tensors of integers become their ends.
-    Raises `ValueError`, with nothing changed, unless the two lists have the same shapes and devices.
+    Use it for a moving average of weights. Half tensors are rounded stochastically, as in the optimizers, so
+    small moves are not lost. An integer tensor is set to its end.
+
+    Args:
+        tensors: The tensors to change.
+        ends: For each of them, a tensor of the same shape on the same device.
+        weight: The share of the distance to move.
+        step: Decides the random bits. Give a different one at each call.
+
+    Raises:
+        TypeError: `tensors` or `ends` is one tensor and not a list.
+        ValueError: The lists differ in length, shapes or devices, or a half tensor's elements share memory.
+            Nothing is changed.
     """
     if isinstance(tensors, Tensor) or isinstance(ends, Tensor):
         raise TypeError("halfwise: lerp_ takes lists of tensors. Put a single one in a list.")

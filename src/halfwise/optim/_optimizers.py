@@ -30,12 +30,35 @@ class _Stochastic(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. Returns what `closure` does, if one is given."""
+        """Update every parameter that has a gradient.
+
+        With a `GradScaler`, the gradients of half parameters are unscaled here, in float32. A step whose
+        gradients overflowed changes nothing.
+
+        Args:
+            closure: A function that evaluates the model again and returns the loss.
+
+        Returns:
+            What `closure` returned, or `None` without one.
+
+        Raises:
+            RuntimeError: A gradient is sparse, and this is Adam, AdamW, or SGD with weight decay.
+            ValueError: A half weight's elements share memory, or its state has another shape or device.
+        """
         stock_step = inspect.unwrap(self._stock.step)  # or the hooks of a step would run twice
         return steps.step(self, closure, self._prepare, stock_step, tensors.is_half, _STATE_DTYPE)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As PyTorch's, whose own state loads too. That of half parameters is kept in bfloat16."""
+        """Load state that this optimizer or its `torch.optim` namesake saved.
+
+        The state of half parameters is converted to bfloat16.
+
+        Args:
+            state_dict: The result of `state_dict()`.
+
+        Raises:
+            ValueError: The saved parameter groups do not match this optimizer's, as in PyTorch.
+        """
         loaded = [state_dict]
         # PyTorch casts state to each parameter's dtype. This sees it before that, and after any other hooks.
         with (
@@ -60,7 +83,17 @@ class _Stochastic(torch.optim.Optimizer):
 
 
 class Adam(_Stochastic, torch.optim.Adam):
-    """`torch.optim.Adam`, with unbiased steps for half parameters. `seed` decides their random bits."""
+    """`torch.optim.Adam`, with stochastic rounding for half parameters.
+
+    Args:
+        *arguments: The positional arguments of `torch.optim.Adam`.
+        seed: Decides the random bits of the rounding. It is 0 by default.
+        **keywords: The keyword arguments of `torch.optim.Adam`.
+
+    Raises:
+        TypeError: `seed` is not an int.
+        ValueError: `torch.optim.Adam` would raise it.
+    """
 
     _stock = torch.optim.Adam
 
@@ -73,11 +106,31 @@ class Adam(_Stochastic, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with unbiased steps for half parameters. `seed` decides their random bits."""
+    """`torch.optim.AdamW`, with stochastic rounding for half parameters.
+
+    Args:
+        *arguments: The positional arguments of `torch.optim.AdamW`.
+        seed: Decides the random bits of the rounding. It is 0 by default.
+        **keywords: The keyword arguments of `torch.optim.AdamW`.
+
+    Raises:
+        TypeError: `seed` is not an int.
+        ValueError: `torch.optim.AdamW` would raise it.
+    """
 
 
 class SGD(_Stochastic, torch.optim.SGD):
-    """`torch.optim.SGD`, with unbiased steps for half parameters. `seed` decides their random bits."""
+    """`torch.optim.SGD`, with stochastic rounding for half parameters.
+
+    Args:
+        *arguments: The positional arguments of `torch.optim.SGD`.
+        seed: Decides the random bits of the rounding. It is 0 by default.
+        **keywords: The keyword arguments of `torch.optim.SGD`.
+
+    Raises:
+        TypeError: `seed` is not an int.
+        ValueError: `torch.optim.SGD` would raise it.
+    """
 
     _stock = torch.optim.SGD
 

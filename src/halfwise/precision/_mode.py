@@ -29,14 +29,20 @@ _thread = _Thread()
 
 
 class Mode:
-    """What `mode()` returns: a context manager and a decorator, which may be reused and nested.
+    """A precision mode, as `mode()` returns it, with the dtypes and tolerances that a test needs.
+
+    It is a context manager and a decorator, and may be reused and nested. `with` gives the mode itself. Leave
+    a block in the thread that entered it, or `RuntimeError` is raised. Decorating a class, a generator or a
+    coroutine function raises `TypeError`.
 
     Attributes:
         name: One of `NAMES`.
         dtype: The dtype of a matrix product's result.
         input_dtype: The dtype in which to make inputs and parameters. Under autocast it is float32.
-        eps: The spacing at 1 of the format in which a product's operands are held.
-        rtol, atol: Tolerances for one operation whose results are of the order of 1.
+        eps: The gap between 1 and the next value, in the format of a product's operands.
+        rtol: A relative tolerance for one operation whose results are around 1. It is 4 × `eps`. For `ieee`,
+            it is the float32 default of `torch.testing.assert_close`.
+        atol: The absolute tolerance, chosen in the same way.
     """
 
     def __init__(self, name: str, *, emulate: bool | None = None) -> None:
@@ -114,19 +120,28 @@ def check_runs_when_called(decorator: str, function: object) -> None:
 def mode(name: str, *, emulate: bool | None = None) -> Mode:
     """Run a `with` block, or each call of a decorated function, in a precision mode.
 
-    At the end every precision flag and the default dtype are as they were. An autocast mode also
-    restores autocast.
+    At the end, every precision flag and the default dtype are as they were. An autocast mode also restores
+    autocast.
 
     Args:
         name: One of `NAMES`.
-        emulate: For `"bf32"` and `"tf32"`, whether to round the operands of float32 CPU products in
-            software. With None, they are rounded if this CPU would ignore PyTorch's flags.
+        emulate: For `"bf32"` and `"tf32"`, whether to round the operands of float32 CPU products in software.
+            With `None`, halfwise tries one matmul and one convolution, and emulates unless PyTorch's flags
+            changed both. Hardware may keep small products exact, so use `True` for the same behaviour
+            everywhere.
+
+    Returns:
+        The mode. It takes effect when you enter it, or call a function that it decorates.
+
+    Raises:
+        TypeError: `name` is not a string, or `emulate` is not a bool or `None`.
+        ValueError: `name` is unknown, or `emulate` is `False` for a `cuda-autocast` mode.
     """
     return Mode(name, emulate=emulate)
 
 
 def current() -> Mode | None:
-    """The innermost mode that this thread has entered, if any."""
+    """Return the innermost mode that this thread has entered, or `None` if there is none."""
     return _thread.open[-1][0] if _thread.open else None
 
 

@@ -28,6 +28,7 @@ SETTINGS = {
 }
 
 NAMES: tuple[str, ...] = tuple(SETTINGS)
+"""The names of all the modes that `mode()` takes."""
 
 
 def settings_of(name: object) -> Settings:

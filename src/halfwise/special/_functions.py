@@ -40,52 +40,52 @@ DEFINITIONS = {
 
 
 def airy_ai(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The Airy function Ai."""
+    """Ai(x), the Airy function of the first kind."""
     return apply("airy_ai", input, out)
 
 
 def bessel_j0(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """J₀, the Bessel function of the first kind."""
+    """J₀(x), the Bessel function of the first kind, of order 0."""
     return apply("bessel_j0", input, out)
 
 
 def bessel_j1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """J₁, the Bessel function of the first kind."""
+    """J₁(x), the Bessel function of the first kind, of order 1."""
     return apply("bessel_j1", input, out)
 
 
 def bessel_y0(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Y₀, the Bessel function of the second kind. NaN below zero."""
+    """Y₀(x), the Bessel function of the second kind, of order 0. It is NaN below zero."""
     return apply("bessel_y0", input, out)
 
 
 def bessel_y1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """Y₁, the Bessel function of the second kind. NaN below zero."""
+    """Y₁(x), the Bessel function of the second kind, of order 1. It is NaN below zero."""
     return apply("bessel_y1", input, out)
 
 
 def erfcx(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """exp(x²) erfc(x)."""
+    """exp(x²) erfc(x), the scaled complementary error function."""
     return apply("erfcx", input, out)
 
 
 def i0(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """I₀, the modified Bessel function of the first kind."""
+    """I₀(x), the modified Bessel function of the first kind, of order 0."""
     return apply("i0", input, out)
 
 
 def i0e(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """exp(−|x|) I₀(x)."""
+    """exp(−|x|) I₀(x), the exponentially scaled form of `i0`."""
     return apply("i0e", input, out)
 
 
 def i1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """I₁, the modified Bessel function of the first kind."""
+    """I₁(x), the modified Bessel function of the first kind, of order 1."""
     return apply("i1", input, out)
 
 
 def i1e(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """exp(−|x|) I₁(x)."""
+    """exp(−|x|) I₁(x), the exponentially scaled form of `i1`."""
     return apply("i1e", input, out)
 
 
@@ -95,7 +95,7 @@ def log_i0(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 def log_ndtr(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The logarithm of the standard normal distribution function."""
+    """log Φ(x), the logarithm of the standard normal distribution function."""
     return apply("log_ndtr", input, out)
 
 
@@ -110,30 +110,30 @@ def modified_bessel_i1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 
 def modified_bessel_k0(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """K₀, the modified Bessel function of the second kind. NaN below zero."""
+    """K₀(x), the modified Bessel function of the second kind, of order 0. It is NaN below zero."""
     return apply("modified_bessel_k0", input, out)
 
 
 def modified_bessel_k1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """K₁, the modified Bessel function of the second kind. NaN below zero."""
+    """K₁(x), the modified Bessel function of the second kind, of order 1. It is NaN below zero."""
     return apply("modified_bessel_k1", input, out)
 
 
 def ndtri(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The inverse of the standard normal distribution function. NaN outside [0, 1]."""
+    """Φ⁻¹(x), the inverse of the standard normal distribution function. It is NaN outside [0, 1]."""
     return apply("ndtri", input, out)
 
 
 def scaled_modified_bessel_k0(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """exp(x) K₀(x). NaN below zero."""
+    """exp(x) K₀(x), the exponentially scaled form of `modified_bessel_k0`. It is NaN below zero."""
     return apply("scaled_modified_bessel_k0", input, out)
 
 
 def scaled_modified_bessel_k1(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """exp(x) K₁(x). NaN below zero."""
+    """exp(x) K₁(x), the exponentially scaled form of `modified_bessel_k1`. It is NaN below zero."""
     return apply("scaled_modified_bessel_k1", input, out)
 
 
 def spherical_bessel_j0(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """sin(x) / x."""
+    """sin(x) / x, the spherical Bessel function of the first kind, of order 0."""
     return apply("spherical_bessel_j0", input, out)

@@ -20,7 +20,27 @@ def kaiser_window(
     device: torch.device | str | int | None = None,
     requires_grad: bool = False,
 ) -> torch.Tensor:
-    """`torch.kaiser_window`, computed in float64 and rounded once. It is finite for any beta."""
+    """Make a Kaiser window, as `torch.kaiser_window` does, but finite for any `beta`.
+
+    It is computed in float64 and rounded once.
+
+    Args:
+        window_length: The number of points.
+        periodic: `True` for a periodic window, as in spectral analysis. `False` for a symmetric one, as in
+            filter design.
+        beta: The shape parameter. A larger one gives a narrower window.
+        dtype: float16, bfloat16, float32 or float64. If it is `None`, the default dtype is used.
+        device: The result's device.
+        requires_grad: Whether the result requires grad.
+
+    Returns:
+        A tensor of shape `[window_length]`.
+
+    Raises:
+        TypeError: An argument has a wrong type, `dtype` is not one of the four, or `beta` is a tensor that
+            requires grad or has a tangent.
+        ValueError: `window_length` is negative, or `beta` is NaN.
+    """
     dtype = torch.get_default_dtype() if dtype is None else dtype
     if isinstance(window_length, bool) or not isinstance(window_length, (numbers.Integral, torch.SymInt)):
         raise TypeError(f"kaiser_window: window_length must be an int, but it is {window_length!r}")

@@ -25,18 +25,33 @@ _reduced_test: ContextVar[object] = ContextVar("reduced_test", default=None)
 
 
 def bf32_is_not_fp32() -> bool:
-    """Whether oneDNN supports bfloat16 on this CPU. The helpers here do not depend on it."""
+    """Return whether oneDNN supports bfloat16 on this CPU.
+
+    `True` does not mean that PyTorch's precision flags have an effect. The other helpers here work either
+    way.
+    """
     return onednn_supports(torch.bfloat16)
 
 
 def bf32_off() -> Mode:
-    """Full precision for float32 products, inside a `with` block."""
+    """Return a context manager in which float32 products have full precision. It is `mode("ieee")`."""
     return mode("ieee")
 
 
 @contextmanager
 def bf32_on(self: Any = None, bf32_precision: float = 1e-5) -> Iterator[Mode]:
-    """bf32 inside a `with` block, and `self.precision` set to `bf32_precision` if there is a `self`."""
+    """Run a `with` block in the `bf32` mode.
+
+    Args:
+        self: A test case, if there is one.
+        bf32_precision: The value of `self.precision` inside the block.
+
+    Yields:
+        The mode.
+
+    Raises:
+        TypeError: `bf32_precision` is not a number.
+    """
     _check_tolerance("bf32_on", "bf32_precision", bf32_precision)
     if isinstance(self, Real):  # the tolerance, with `self` left out
         self = None
@@ -45,9 +60,16 @@ def bf32_on(self: Any = None, bf32_precision: float = 1e-5) -> Iterator[Mode]:
 
 
 def bf32_on_and_off(bf32_precision: float = 1e-5) -> Callable[[_Test], _Test]:
-    """Run a test under ieee and then under bf32, where `self.precision` is `bf32_precision`.
+    """Decorate a test so that it runs under `ieee`, and then under `bf32`.
 
-    A test that is given a `device` other than the CPU, or a `dtype` other than float32, runs once, untouched.
+    If the test is given a `device` other than the CPU, or a `dtype` other than float32, it runs once, with no
+    mode set.
+
+    Args:
+        bf32_precision: The value of `self.precision` during the `bf32` run.
+
+    Raises:
+        TypeError: The tolerance is not a number, or the decorator was written without parentheses.
     """
     return _in_each_mode("bf32_on_and_off", {"bf32": bf32_precision}, "cpu", (torch.float32,))
 
@@ -55,16 +77,34 @@ def bf32_on_and_off(bf32_precision: float = 1e-5) -> Callable[[_Test], _Test]:
 def reduced_f32_on_and_off(
     bf32_precision: float = 1e-2, tf32_precision: float = 1e-5
 ) -> Callable[[_Test], _Test]:
-    """Like `bf32_on_and_off`, with a third run under tf32."""
+    """Decorate a test so that it runs under `ieee`, then `bf32`, and then `tf32`.
+
+    If the test is given a `device` other than the CPU, or a `dtype` other than float32, it runs once, with no
+    mode set.
+
+    Args:
+        bf32_precision: The value of `self.precision` during the `bf32` run.
+        tf32_precision: Its value during the `tf32` run.
+
+    Raises:
+        TypeError: A tolerance is not a number, or the decorator was written without parentheses.
+    """
     tolerances = {"bf32": bf32_precision, "tf32": tf32_precision}
     return _in_each_mode("reduced_f32_on_and_off", tolerances, "cpu", (torch.float32,))
 
 
 def tf32_on_and_off(tf32_precision: float = 1e-5, *, only_if: bool = True) -> Callable[[_Test], _Test]:
-    """Run a test under ieee and then under tf32, where `self.precision` is `tf32_precision`.
+    """Decorate a test so that it runs under `ieee`, and then under `tf32`.
 
-    The test runs once, untouched, if `only_if` is false, or if it is given a `device` other than CUDA or a
-    `dtype` other than float32 and complex64.
+    If the test is given a `device` other than CUDA, or a `dtype` other than float32 and complex64, it runs
+    once, with no mode set.
+
+    Args:
+        tf32_precision: The value of `self.precision` during the `tf32` run.
+        only_if: If it is `False`, the test is left as it is.
+
+    Raises:
+        TypeError: The tolerance is not a number, or the decorator was written without parentheses.
     """
     dtypes = (torch.float32, torch.complex64)
     decorate = _in_each_mode("tf32_on_and_off", {"tf32": tf32_precision}, "cuda", dtypes)

@@ -21,15 +21,25 @@ def assert_within_ulps(
 ) -> None:
     """Assert that every element of `actual` is within `ulps` units in the last place of `expected`.
 
-    A correctly rounded result is within 0.5. A NaN matches only a NaN, and an infinite reference only the
-    same infinity. An infinite result counts as the step after the largest finite value, or anything beyond.
+    A correctly rounded result is within 0.5. A NaN matches only a NaN, and an infinite reference matches only
+    the same infinity. An infinite result counts as the next step after the largest finite value, or as
+    anything beyond that.
 
     Args:
         actual: A float16, bfloat16, float32 or float64 tensor.
-        expected: The reference, of the same shape: a float64 tensor or array, or Python numbers.
-        ulps: The bound, in the spacing at `expected`. A tensor gives one bound for each element.
-        atol: An absolute error that is forgiven first, such as a sum's bound where its terms cancel.
-        dtype: The format whose spacing is the unit, if not `actual`'s own.
+        expected: The reference, of the same shape. It is a float64 tensor or array, or Python numbers.
+        ulps: The bound. Its unit is the gap between neighbouring values at `expected`. A tensor gives one
+            bound for each element.
+        atol: An absolute error that is subtracted first. Use it for sums whose terms cancel. It may be a
+            tensor too.
+        dtype: The dtype whose gaps are the unit. By default, it is that of `actual`.
+
+    Raises:
+        AssertionError: The shapes differ, or an element is out of bounds. The message counts those elements,
+            and gives the worst one's index, values and error.
+        TypeError: `actual` is not a tensor, its dtype or `dtype` is not one of the four, or `expected` is not
+            float64.
+        ValueError: A bound is negative, is not finite, or does not broadcast to the shape of `actual`.
     """
     __tracebackhide__ = True
     if not isinstance(actual, Tensor):
