@@ -4,8 +4,13 @@ DEVICE := cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 LLAMA := $(VENV)/llama.cpp
+ARM_PYTHON := $(VENV)/arm/usr/bin/python
+# Without BF16, and with it. SVE and pointer authentication are slow to emulate, and halfwise uses neither.
+ARM_CPUS := neoverse-n1 max,sve=off,pauth=off
+ARM_TESTS := tests/arm tests/jit/test_storage.py tests/matmul/test_routes.py tests/optim/test_rounding.py \
+	tests/compiler/test_functions.py tests/quantized/test_enable.py
 
-.PHONY: demo test exhaustive sweep scale installs bench bench-avx2 results llama
+.PHONY: demo test docs arm exhaustive sweep scale installs bench bench-avx2 results llama
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -16,6 +21,15 @@ test: $(VENV)/.dev $(VENV)/.peers $(VENV)/.triton
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+arm: $(ARM_PYTHON)
+	for cpu in $(ARM_CPUS); do \
+		QEMU_CPU=$$cpu PYTHONPATH=src OMP_WAIT_POLICY=PASSIVE $(ARM_PYTHON) -m pytest $(ARM_TESTS) \
+			-k "not (avx or baseline)" || exit 1; \
+	done
 
 exhaustive: $(VENV)/.dev
 	HALFWISE_EXHAUSTIVE=1 $(BIN)/pytest tests/special/test_rounding.py
@@ -30,7 +44,7 @@ scale: $(VENV)/.dev
 installs: $(VENV)/.dev
 	HALFWISE_INSTALLS=1 $(BIN)/pytest tests/install
 
-bench: $(VENV)/.bench $(VENV)/.peers $(VENV)/.triton $(if $(filter compile,$(or $(SUITES),$(DEVICE:cpu=compile))),llama)
+bench: $(VENV)/.bench $(VENV)/.peers $(VENV)/.triton $(if $(filter compile quantized,$(or $(SUITES),$(DEVICE:cpu=compile))),llama)
 	$(BIN)/python -m benchmarks --record --device $(DEVICE) $(SUITES)
 
 bench-avx2:
@@ -54,6 +68,13 @@ $(BIN)/llama-bench: | $(VENV)/.dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(ARM_PYTHON): tests/arm/set_up.sh | $(BIN)/python
+	$< $(VENV)/arm $(BIN)/python
+
+$(VENV)/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[docs]"
+	touch $@
 
 $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[demo]"

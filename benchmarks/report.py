@@ -110,5 +110,8 @@ def record(suite, tables, gpu=None):
     RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
     PAGES.mkdir(exist_ok=True)
     (PAGES / f"{suite}.md").write_text(_page(suite, runs))
-    if suite == "models":  # the targets are set for AVX2
-        chart.draw(runs.get("avx2", runs[machine["kernels"]]), PAGES / "models.svg")
+    charted = runs.get("avx2", runs[machine["kernels"]])  # the targets are set for AVX2
+    if suite == "models":
+        chart.draw_models(charted, PAGES / "models.svg")
+    if suite == "compile" and any("llama.cpp" in table["targets"] for table in charted["tables"]):
+        chart.draw_generation(charted, PAGES / "generation.svg")

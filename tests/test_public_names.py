@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import halfwise as hw
@@ -19,3 +21,13 @@ def test_names_that_load_on_first_use_are_listed_before_it():
 def test_every_listed_name_loads_and_no_other(module):
     assert all(hasattr(module, name) for name in dir(module))
     assert not hasattr(module, "missing")
+
+
+def test_every_public_name_is_documented_and_in_the_reference():
+    reference = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs" / "api").iterdir())
+    packages = hw.amp, hw.nn, hw.optim, hw.precision, hw.special, hw.testing
+    for module in (hw, *packages, hw.compat.apex, hw.compat.fbgemm, hw.compat.torchrec):
+        for name in module.__all__:
+            entry = f"halfwise.{name}" if module is hw else module.__name__
+            assert f"::: {entry}\n" in reference
+            assert getattr(module, name).__doc__, name

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from . import amp, compat, nn, optim, precision, testing  # noqa: F401
     from ._checker import CheckError, Finding, Report, Thresholds, check
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckError",

@@ -25,7 +25,7 @@ PRODUCT = {
 }
 WITHOUT_SUMS = {"look_up_values", "scale_by_derivatives", "regroup_runs", "run_chain"}
 WITHOUT_SUMS |= {"reduce_lines", "find_extreme", "softmax_gradient"}
-WITHOUT_SUMS |= {"normalise_rows", "normalise_channels", "add_to_both", "update_weights"}
+WITHOUT_SUMS |= {"normalise_rows", "normalise_channels", "add_to_both", "update_weights", "convert"}
 DTYPES = [torch.float16, torch.bfloat16][: 1 + IS_FULL_SCALE]
 
 variants_for = functools.cache(variants)

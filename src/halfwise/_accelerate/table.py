@@ -132,7 +132,7 @@ OVERRIDES = {
         declare.table("erf", partial(elementwise.values, elementwise.ERF)),
         Override("pow.Tensor_Scalar", {torch.float16}, elementwise.power, large_only=True),
     ],
-    "[correctly rounded tables](special.md)": [
+    "[correctly rounded tables](api/special.md)": [
         declare.special("i0"),
         declare.special("special_i0e"),
         declare.special("special_i1"),
@@ -153,7 +153,7 @@ OVERRIDES = {
         declare.special("special_scaled_modified_bessel_k1"),
         declare.special("special_spherical_bessel_j0"),
     ],
-    "PyTorch's float64 kernels, [rounded once](special.md)": [
+    "PyTorch's float64 kernels, [rounded once](api/special.md)": [
         declare.in_float64("special_zeta", widened.recorded_zeta),
         Override("div.Tensor_mode", HALF, widened.truncated_quotient, out=Out.CAST, promotes=True),
         Override("special_zeta.self_scalar", HALF, above_autograd=widened.recorded_zeta, promotes=True),

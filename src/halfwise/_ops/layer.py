@@ -24,7 +24,7 @@ def linear(
     """A linear layer and its activation: `activation(x @ (weight * scale).T + bias)`.
 
     On a CPU, half products are summed in float32. The scale, the bias and the activation are applied to
-    those sums, which are then rounded once.
+    those sums, which are then rounded once. See `matmul` for autocast, derivatives and compiling.
 
     Args:
         x: The input, `[..., in]`.

@@ -55,6 +55,7 @@ class ScaledLinear(nn.Module):
         return (self.qdata.float() * self.scale[:, None]).to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer to `x`, which is `[..., in]`."""
         return linear(x, self.qdata, self.bias, scale=self.scale)  # type: ignore[arg-type]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
