@@ -115,6 +115,21 @@ def test_a_weight_that_changes_in_the_graph():
     assert_dequantized_product(x.grad, torch.ones(3, OUT).double(), before.t())
 
 
+def test_a_scale_that_changes_in_the_graph_and_a_weight_from_inference_mode():
+    def function(x, w, s):
+        y = x @ (w.bfloat16() * s)
+        s.mul_(2)
+        return y
+
+    weight = weights(torch.int8, IN, OUT)
+    with torch.inference_mode():
+        frozen = weight.clone()
+    for run, w in ((function, weight), (lambda x, w, s: x @ w.bfloat16(), frozen)):
+        x = torch.randn(3, IN).bfloat16().requires_grad_()
+        compiled(run)(x, w, torch.ones(OUT).bfloat16()).sum().backward()
+        assert_dequantized_product(x.grad, torch.ones(3, OUT).double(), weight.double().t())
+
+
 @pytest.mark.parametrize("form", ["scale after", "scale before", "hw.linear"])
 def test_training_saves_no_wide_copy(form, graphs):
     x, weight = torch.randn(5, IN).bfloat16().requires_grad_(), weights(torch.float8_e4m3fn, OUT, IN)

@@ -75,6 +75,12 @@ def test_casts_are_recorded_and_spare_other_calls(served):
     assert served
 
 
+def test_a_number_that_a_kernel_casts_is_handed_back():
+    x = torch.ones(3).half()
+    with hw.enable(), torch._C._AutoDispatchBelowAutograd():  # as inside a custom operator
+        assert [(x * number).tolist() for number in (2, 0.5, True)] == [[2] * 3, [0.5] * 3, [1] * 3]
+
+
 def test_a_freed_tensor_is_not_cast():
     x = weights(E4M3, 100, 100)
     x.untyped_storage().resize_(0)
@@ -135,7 +141,6 @@ X, W, A, ONE = (
         lambda: torch._weight_int8pack_mm(X, W.byte(), torch.ones(32).bfloat16()),
         lambda: torch._weight_int8pack_mm(X[:, :8], W, torch.ones(32).bfloat16()),
         lambda: torch._scaled_mm(A, A, ONE, torch.ones(1, 16)),
-        lambda: torch._scaled_mm(A, A, ONE.half(), ONE),
         lambda: torch._scaled_mm(A, A[:8], ONE, ONE),
         lambda: torch._scaled_mm(A, A, ONE, ONE, torch.ones(3).bfloat16()),
     ],

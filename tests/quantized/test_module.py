@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import halfwise as hw
 from tests.oracle import assert_equal
@@ -51,6 +52,19 @@ def test_enable_serves_torchaos_own_layer(ao, name):
     assert not torch.equal(model(x), out)  # switched off, it is torchao's own again
 
 
+def test_enable_leaves_traces_and_inference_tensors_to_torchao(ao):
+    model, x = nn.Sequential(nn.Linear(64, 48).bfloat16()), torch.randn(3, 64).bfloat16()
+    traced = quantized(ao, "Int8WeightOnlyConfig", torch.bfloat16)
+    with torch.inference_mode():
+        ao.quantize_(model, ao.Int8WeightOnlyConfig(set_inductor_config=False))
+    with hw.enable():
+        assert model(x).requires_grad
+        assert "halfwise" not in make_fx(traced)(x).code
+    hw.nn.unwrap_quantized(model)
+    model(x).sum().backward()
+    assert_equal(model[0].bias.grad, torch.full([48], 3.0).bfloat16())
+
+
 def test_other_layers_are_left(ao):
     hooked = quantized(ao, "Int8WeightOnlyConfig")
     hooked[0].register_forward_hook(lambda *arguments: None)
@@ -66,7 +80,9 @@ def test_a_cast_changes_only_the_bias(stored):
     qdata, scale = weights(stored, 6, 8), scales(6, 1)
     layer = hw.nn.ScaledLinear(qdata, scale, nn.Parameter(torch.ones(6).bfloat16())).half()
     assert (layer.qdata.dtype, layer.bias.dtype, layer.weight.dtype) == (stored, torch.float16, torch.float16)
-    assert_equal(layer.scale, scale[:, 0])
+    assert_equal(layer.type(torch.float16).scale, scale[:, 0])
+    assert_equal(layer.qdata.float(), qdata.float())
+    assert hw.nn.ScaledLinear(qdata, 0.5).scale.tolist() == [0.5]
     assert copy.deepcopy(layer).to("meta").qdata.is_meta
 
 

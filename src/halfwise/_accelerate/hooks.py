@@ -123,6 +123,7 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
     dtype_of = _promoted_dtype if promotes else _requested_dtype if is_factory else _first_dtype
     if key == OUTERMOST:
         usual, dtype_of = (), _narrower_dtype
+        hand_back = functools.partial(_hand_back_cast, op, hand_back)
     need_no_alias = are_plain if takes_lists else are_plain_or_lists
 
     def hook(keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -158,6 +159,14 @@ def _hook(op: OpOverload, key: str, handlers: dict[torch.dtype, Handler], promot
 
 def _promoted_dtype(arguments: Sequence[Any], keywords: Any) -> Any:
     return torch.result_type(*map(plain, arguments[:2]))
+
+
+def _hand_back_cast(op: OpOverload, redispatch: Function, keys: Any, x: Any, /, **keywords: Any) -> Any:
+    """`x * 2` casts its 2, which reaches Python as a number. Only a new call takes one for a tensor."""
+    if isinstance(x, torch.Tensor):
+        return redispatch(keys, x, **keywords)
+    with dispatch.below_autograd():
+        return op(x, **keywords)
 
 
 def _narrower_dtype(arguments: Sequence[Any], keywords: Any) -> Any:

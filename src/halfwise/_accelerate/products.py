@@ -52,7 +52,7 @@ def scaled_mm(
         a.dim() == b.dim() == 2 and b.dtype in FLOAT8_DTYPES and dtype in (*FLOAT32_AND_HALF, *FLOAT8_DTYPES)
     ):
         return None
-    by_tensor = scale_a.numel() == scale_b.numel() == 1
+    by_tensor = scale_a.numel() == scale_b.numel() == 1 and max(scale_a.dim(), scale_b.dim()) <= 2
     by_line = (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
     by_line = by_line and scale_a.is_contiguous() and scale_b.is_contiguous()
     if not (by_tensor or by_line) or not scale_a.dtype is scale_b.dtype is torch.float32:

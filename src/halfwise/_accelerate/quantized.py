@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from .._formats import HALF_DTYPES
 from .._internals import torchao
+from .._internals.interception import is_watched
 from .._internals.tensors import is_plain_cpu
 from .._ops.scaled_linear import scaled_linear
 from . import hooks
@@ -29,7 +30,7 @@ def install() -> None:
 
 def _in_place_of(original: Callable[..., Any]) -> Callable[..., Any]:
     def linear(function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or keywords or not hooks.is_on(linear):
+        if torch.compiler.is_compiling() or keywords or is_watched() or not hooks.is_on(linear):
             return original(function, types, arguments, keywords)
         x, weight, bias = arguments[0], arguments[1], arguments[2] if arguments[2:] else None
         if not _is_served(x, weight, bias):
@@ -45,6 +46,8 @@ def _is_served(x: Any, weight: Any, bias: Any) -> bool:
     qdata = weight.qdata
     if not is_plain_cpu(qdata) or x.shape[-1:] != qdata.shape[1:] or weight.dtype is not x.dtype:
         return False
+    if torch.is_grad_enabled() and any(each is not None and each.is_inference() for each in (qdata, bias)):
+        return False  # autograd could not save it
     has_plain_bias = bias is None or (
         is_plain_cpu(bias) and (bias.dtype, bias.shape) == (x.dtype, qdata.shape[:1])
     )

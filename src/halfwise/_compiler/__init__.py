@@ -25,11 +25,12 @@ def backend(graph: fx.GraphModule, example_inputs: Sequence[Any], **settings: An
     if settings:
         raise ValueError(f"halfwise: the compile back end has no modes or options, but got {settings}")
     switch.install_hooks()
+    can_save_inputs = not any(isinstance(x, torch.Tensor) and x.is_inference() for x in example_inputs)
     compile_ = aot_autograd(
         fw_compiler=_compile,
         bw_compiler=functools.partial(_compile, is_backward=True),
         inference_compiler=_compile_inference,
-        partition_fn=rewrites.partition,
+        partition_fn=functools.partial(rewrites.partition, can_save_inputs=can_save_inputs),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )

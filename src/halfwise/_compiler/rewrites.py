@@ -16,22 +16,32 @@ from .usage import is_tensor, traced
 _DEQUANTIZING = ("_to_copy", "prims.convert_element_type", "mul.Tensor", "div.Tensor")
 
 
-def partition(joint: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
+def partition(joint: fx.GraphModule, *arguments: Any, can_save_inputs: bool, **options: Any) -> Any:
     """Cut a training graph in two. Backward computes again what is cheaper than saving."""
-    weights: set[Any] = set()  # 8-bit inputs, and what is made of them by views, casts and scales
+    if can_save_inputs:
+        _dequantize_again(joint.graph)
     for node in joint.graph.nodes:
-        if node.op == "placeholder" and is_tensor(node) and traced(node).dtype in BYTE_DTYPES:
-            if "copy_" not in map(name_of, node.users):  # or backward would find other values there
-                weights.add(node)
-        elif (views.is_view(node) or name_of(node) in _DEQUANTIZING) and _is_mostly(node, weights):
-            weights.add(node)
-            always_recompute(node)
         if name_of(node) == "eq.Tensor":
             # As in a maximum's derivative. Computed again, in another kernel, a value could round otherwise.
             for operand in filter(is_tensor, node.all_input_nodes):
                 if traced(operand).dtype in HALF_DTYPES:
                     operand.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     return min_cut_rematerialization_partition(joint, *arguments, **options)
+
+
+def _dequantize_again(graph: fx.Graph) -> None:
+    """Have backward start from 8-bit inputs too, so that no wide copy of them is saved."""
+    # Backward would find other values in an input that the graph writes.
+    changing = {node.args[0] for node in graph.nodes if name_of(node) == "copy_"}
+    weights: set[Any] = set()  # and what is made of them by views, casts and scales
+    for node in graph.nodes:
+        if node in changing or not changing.isdisjoint(node.all_input_nodes):
+            changing.add(node)
+        elif node.op == "placeholder" and is_tensor(node) and traced(node).dtype in BYTE_DTYPES:
+            weights.add(node)
+        elif (views.is_view(node) or name_of(node) in _DEQUANTIZING) and _is_mostly(node, weights):
+            weights.add(node)
+            always_recompute(node)
 
 
 def _is_mostly(node: fx.Node, weights: set[Any]) -> bool:

@@ -1,6 +1,6 @@
 """The insides of `nn.Module`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,17 @@ import torch
 # The method through which `.to()`, `.half()` and their kin convert a module's tensors.
 CONVERT = "_apply"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+Conversion = Callable[[torch.Tensor], torch.Tensor]
+
+
+class OwnConversion(torch.nn.Module):
+    """A module whose `_conversion` changes what `.to()`, `.half()` and their kin do to each tensor."""
+
+    _conversion: Callable[[Conversion], Conversion]
+
+    def _apply(self, fn: Conversion, recurse: bool = True) -> Any:
+        return super()._apply(self._conversion(fn), recurse)
 
 
 def attributes(module: torch.nn.Module, names: Sequence[str]) -> list[Any]:

@@ -125,7 +125,9 @@ class _Derivatives:
 def _unused(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, activation: str
 ) -> list[int]:
-    return [] if ACTIVATIONS[activation].keeps_input or (scale is not None and scale.requires_grad) else [0]
+    if ACTIVATIONS[activation].keeps_input or (scale is not None and scale.requires_grad):
+        return []
+    return [0] if x.requires_grad else [0, 1, 2]
 
 
 def _vmap(info: Any, dims: Sequence[Any], *arguments: Any) -> Any:

@@ -1,6 +1,5 @@
 """A layer with 8-bit weights in plain tensors, and putting it in place of torchao's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +7,11 @@ from torch import Tensor, nn
 
 from .._formats import name_of
 from .._internals import torchao
-from .._internals.modules import has_hooks
+from .._internals.modules import Conversion, OwnConversion, has_hooks
 from .._ops.layer import linear
 
 
-class ScaledLinear(nn.Module):
+class ScaledLinear(OwnConversion):
     """`halfwise.linear` with frozen 8-bit weights, as a module.
 
     Its checkpoint keys are `qdata`, `scale` and `bias`. A cast such as `.half()` changes only the bias.
@@ -34,12 +33,14 @@ class ScaledLinear(nn.Module):
     def __init__(
         self,
         qdata: Tensor,
-        scale: Tensor,
+        scale: Tensor | float,
         bias: nn.Parameter | None = None,
         *,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
+        if not isinstance(scale, Tensor):
+            scale = torch.tensor(float(scale), dtype=torch.float32, device=qdata.device)
         linear(
             qdata.new_empty((0, *qdata.shape[-1:]), dtype=dtype), qdata, bias, scale=scale
         )  # for its errors
@@ -51,22 +52,27 @@ class ScaledLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """A dequantized copy, for code that reads a layer's weight itself."""
+        """A dequantized copy, for code that reads a layer's weight itself.
+
+        T5 reads it at each call, so unwrap such a model only if you compile it.
+        """
         return (self.qdata.float() * self.scale[:, None]).to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         """Apply the layer to `x`, which is `[..., in]`."""
         return linear(x, self.qdata, self.bias, scale=self.scale)  # type: ignore[arg-type]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """As bytes, the weights and scales follow a move but no cast."""
-        self.dtype = fn(self.scale.new_empty(0, dtype=self.dtype)).dtype
-        dtypes = self.qdata.dtype, self.scale.dtype
-        self.qdata, self.scale = self.qdata.view(torch.uint8), self.scale.contiguous().view(torch.uint8)
-        try:
-            return super()._apply(fn, recurse)
-        finally:
-            self.qdata, self.scale = self.qdata.view(dtypes[0]), self.scale.view(dtypes[1])
+    def _conversion(self, convert: Conversion) -> Conversion:
+        """The weights and scales follow a move, but no cast."""
+
+        def converted(tensor: Tensor) -> Tensor:
+            if tensor is not self.qdata and tensor is not self.scale:
+                return convert(tensor)
+            sample = convert(tensor.new_empty(0))
+            return convert(tensor) if sample.dtype is tensor.dtype else tensor.to(sample.device)
+
+        self.dtype = convert(self.scale.new_empty(0, dtype=self.dtype)).dtype
+        return converted
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
