@@ -6,7 +6,7 @@ from tests.compiler.random_graphs import draw_program
 from tests.scale.full import IS_FULL_SCALE
 
 
-@pytest.mark.parametrize("seed", range(400 if IS_FULL_SCALE else 36))
+@pytest.mark.parametrize("seed", range(400 if IS_FULL_SCALE else 24))
 def test_a_random_graph_is_exact(seed, monkeypatch, graphs):
     source, function, examples = draw_program(
         seed, (torch.bfloat16, torch.float16, torch.float32)[seed % 5 % 3]

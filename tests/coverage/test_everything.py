@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.coverage.calls import check, chosen, gradients, in_dtype, of_sample, 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SHARES = 12
+IS_FULL = os.environ.get("HALFWISE_SWEEP") == "1"
 SKIPPED = {
     "view_as_complex",  # no view is possible
     "as_strided.partial_views",  # its samples read past their own elements, which a converted copy lacks
@@ -47,13 +49,18 @@ def under_autocast(function, dtype):
     return run
 
 
+def in_turn(number, *choices):
+    """All of them under `make sweep`. Otherwise an operator's samples take turns."""
+    return choices if IS_FULL else [choices[number % len(choices)]]
+
+
 @pytest.mark.parametrize("share", range(SHARES))
 def test_operators(share):
     new = 0
     for info in databases()[0][share::SHARES]:
         compares = not info.name.startswith(HAS_OWN_TOLERANCE + ROUNDS_FIRST)
-        for sample in float32_samples(info):
-            for dtype in (torch.bfloat16, torch.float16):
+        for place, sample in enumerate(float32_samples(info)):
+            for dtype in in_turn(place, torch.bfloat16, torch.float16):
                 with about(info.full_name, sample.summary(), dtype):
                     new += check(*of_sample(info, sample), dtype, compares)
     assert new
@@ -63,9 +70,9 @@ def test_operators(share):
 def test_operators_under_autocast(share):
     for number, info in enumerate(databases()[0][share::SHARES]):
         dtype = (torch.bfloat16, torch.float16)[number % 2]
-        for sample in float32_samples(info):
+        for place, sample in enumerate(float32_samples(info)):
             function, arguments = of_sample(info, sample)
-            for given in (dtype, torch.float32):
+            for given in in_turn(place, dtype, torch.float32):
 
                 def run(call, arguments, wanted, held_by, given=given, dtype=dtype):
                     if wanted is torch.float32:

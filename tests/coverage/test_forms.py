@@ -1,7 +1,6 @@
 """The operators that PyTorch refuses in half, in every way that float32 can call them."""
 
 import functools
-import os
 
 import pytest
 import torch
@@ -13,11 +12,10 @@ from halfwise._accelerate import pieces
 from tests.accelerate.differential import outcome
 from tests.accelerate.samples import databases
 from tests.coverage.calls import both_passes, check, chosen, gradients, in_dtype, of_sample, tensors
-from tests.coverage.test_everything import HAS_OWN_TOLERANCE, ROUNDS_FIRST, SKIPPED, about
+from tests.coverage.test_everything import HAS_OWN_TOLERANCE, IS_FULL, ROUNDS_FIRST, SKIPPED, about
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-IS_FULL = os.environ.get("HALFWISE_SWEEP") == "1"
 SHARES = 4
 
 
@@ -125,7 +123,7 @@ FORMS = {
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(form, share):
-    infos, count, new = refused()[share::SHARES], 3, 0
+    infos, count, new = refused()[share::SHARES], 3 if IS_FULL else 2, 0
     if form in ("halfwise", "inductor"):
         infos, count = infos if IS_FULL else infos[share :: 4 if form == "halfwise" else 16], 1
     for number, info in enumerate(infos):

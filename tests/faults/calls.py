@@ -44,6 +44,13 @@ def _module(module):
     return lambda x, *given: torch.func.functional_call(module, dict(zip(names, given, strict=True)), (x,))
 
 
+_SCALED_LAYER = hw.nn.ScaledLinear(torch.ones(6, 8, dtype=torch.int8), 1.0)
+
+
+def _scaled_module(x, qdata, scale):
+    return torch.func.functional_call(_SCALED_LAYER, {"qdata": qdata, "scale": scale}, (x,))
+
+
 def _into(function):
     """The result is read from the last argument, which the call must have written."""
 
@@ -64,6 +71,7 @@ def _layer_norm_backward(grad, x, mean, scale, weight):
 
 _LAYER = [(4, 8), (6, 8), (6,)]
 _STACK = [*_LAYER, (2, 6), (2,)]
+_SCALED = [(4, 8), torch.arange(48, dtype=torch.int8).view(6, 8), (6,), (6,)]
 _VALUES = [(4, 8), (4, 8)]
 _NAMES = ["first", "second"]
 _tabulated = hw.tabulate(torch.exp)
@@ -77,7 +85,7 @@ FUNCTIONS = {
     "linear activated": Call(lambda *layer: hw.linear(*layer, activation="silu"), [(2, 2, 8), *_LAYER[1:]]),
     "linear 8-bit": Call(
         lambda x, weight, *others: hw.linear(x, weight, others[0], scale=others[1]),
-        [(4, 8), torch.arange(48, dtype=torch.int8).view(6, 8), (6,), (6,)],
+        _SCALED,
     ),
     "mlp": Call(lambda x, *p: hw.mlp(x, p[::2], p[1::2]), _STACK),
     "regroup": Call(lambda *values: hw.regroup(values, *SPEC), _VALUES),
@@ -88,6 +96,7 @@ FUNCTIONS = {
         if name != "kaiser_window"
     },
     "nn.MLP": Call(_module(hw.nn.MLP([8, 6, 2])), _STACK),
+    "nn.ScaledLinear": Call(_scaled_module, [*_SCALED[:2], (6,)]),
     "nn.Regroup": Call(lambda *values: hw.nn.Regroup(*SPEC)(values), _VALUES),
     "compat.apex.MLP": Call(_module(hw.compat.apex.MLP([8, 6])), _LAYER),
     "compat.apex.mlp_function": Call(lambda *layer: hw.compat.apex.mlp_function(1, 1, *layer), _LAYER),
@@ -106,6 +115,7 @@ FUNCTIONS = {
 OPERATORS = {
     "ops.matmul": Call(OPS.matmul, [(4, 8), (8, 6)]),
     "ops.linear": Call(OPS.linear, _LAYER),
+    "ops.scaled_linear": Call(lambda *layer: OPS.scaled_linear(*layer, "silu"), _SCALED),
     "ops.mlp": Call(lambda x, *p: OPS.mlp(x, p[::2], p[1::2], "relu", False, False), _STACK),
     "ops.mlp kept": Call(lambda x, *p: OPS.mlp(x, p[::2], p[1::2], "silu", False, True), _STACK),
     "ops.activation_backward": Call(lambda *x: OPS.activation_backward(*x, "sigmoid"), _VALUES),

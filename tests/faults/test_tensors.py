@@ -22,7 +22,7 @@ LOST = "freed or resized|out of bounds for storage"
 # These read no tensor's values, except for the window's beta, which has tests of its own.
 OUTSIDE_THE_MATRIX = {
     *("enable", "disable", "is_enabled", "keep_fp32", "special", "special.kaiser_window"),
-    "compat.fbgemm.kt_regroup_arguments",
+    *("compat.fbgemm.kt_regroup_arguments", "nn.unwrap_quantized"),
     *("check", "CheckError", "Finding", "Report", "Thresholds"),
 }
 

@@ -45,6 +45,11 @@ CALLS = {
         [(3, 2), (3, 6), (3, 6)],
         True,
     ),
+    "scaled_linear": (
+        lambda k: hw.linear(empty(3, 4, dtype=k), empty(5, 4, dtype=torch.int8), empty(5), scale=empty(5)),
+        [(3, 5)],
+        True,
+    ),
     "activation_backward": (
         lambda k: OPS.activation_backward(empty(2, 3, 4, dtype=k), empty(2, 3, 4, dtype=k), "silu"),
         [(2, 3, 4), (4,)],

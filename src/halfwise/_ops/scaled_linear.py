@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends import products
-from .._backends.operands import check_meta
+from .._backends.operands import check_memory, check_meta
 from .._backends.reference.activations import ACTIVATIONS, widened
 from .._formats import BYTE_DTYPES, FORMATS, name_of
 from ..amp._policy import cast_tensor
@@ -99,6 +99,7 @@ class _Derivatives:
         if needed[1]:
             raise RuntimeError(_FROZEN)
         x, weight, scale, bias, _ = saved = ctx.saved_tensors
+        check_memory(grad, *saved)
         grad = self._times_slope(ctx, saved, widened(grad))
         return (
             _sums(grad if scale is None else grad * scale.to(grad.dtype), weight.t()).to(ctx.dtype)
