@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 
 import halfwise as hw
 from halfwise import _compiler
@@ -154,7 +153,7 @@ def test_float8_in_a_chain(float8, graphs):
 
 @pytest.mark.parametrize("name", ["Int8WeightOnlyConfig", "Float8WeightOnlyConfig"])
 def test_a_model_that_torchao_has_quantized(name, graphs):
-    ao = pytest.importorskip("torchao.quantization")
+    ao, transformers = pytest.importorskip("torchao.quantization"), pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 176, "vocab_size": 176, "num_attention_heads": 4}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
