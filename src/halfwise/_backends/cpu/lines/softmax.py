@@ -123,7 +123,8 @@ def log_softmax_gradient(
 
     def one(line: Line) -> None:
         first, again = _exponentials(line, x, scratch.kept if keeps else None)
-        total, upstream = line.sums(lambda step: [first(step), step.load(grad)], 2)
+        # In one loop, the two sums would not fit Arm's registers.
+        total, upstream = line.sum(first), line.sum(lambda step: step.load(grad))
         factor = -upstream / total
         for step in line.steps():
             step.store(out, fma(again(step), factor, step.load(grad)))
