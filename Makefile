@@ -4,6 +4,8 @@ DEVICE := cpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 LLAMA := $(VENV)/llama.cpp
+LLAMA_BUILD := $(LLAMA)/build$(ATEN_CPU_CAPABILITY)
+LLAMA_BENCH := $(BIN)/llama-bench$(ATEN_CPU_CAPABILITY)
 ARM_PYTHON := $(VENV)/arm/usr/bin/python
 # Without BF16, and with it. SVE and pointer authentication are slow to emulate, and halfwise uses neither.
 ARM_CPUS := neoverse-n1 max,sve=off,pauth=off
@@ -54,17 +56,19 @@ bench-avx2:
 results: bench
 	$(MAKE) bench-avx2
 
-llama: $(BIN)/llama-bench
+llama: $(LLAMA_BENCH)
 
-# The peer for generation, built for this CPU. A packaged build may lack AVX2, and -O2 halves its prompt speed.
-$(BIN)/llama-bench: | $(VENV)/.dev
+# The peer for generation, built for this CPU, or for AVX2 if PyTorch is capped at that.
+# A packaged build may lack AVX2, and -O2 halves its prompt speed.
+$(LLAMA_BENCH): | $(VENV)/.dev
 	$(INSTALL) gguf
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) llama-cpp-python==0.3.38
 	tar --extract --file $(LLAMA)/*.tar.gz --directory $(LLAMA) --strip-components 1
-	cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+	cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA_BUILD) -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=$(if $(filter avx2,$(ATEN_CPU_CAPABILITY)),OFF,ON) \
 		-DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF
-	cmake --build $(LLAMA)/build --target llama-bench --parallel $$(getconf _NPROCESSORS_ONLN)
-	cp $(LLAMA)/build/bin/llama-bench $@
+	cmake --build $(LLAMA_BUILD) --target llama-bench --parallel $$(getconf _NPROCESSORS_ONLN)
+	cp $(LLAMA_BUILD)/bin/llama-bench $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,7 @@
 """llama.cpp as a peer: a Llama model's weights in its file format, and `llama-bench` on them."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,8 @@ import transformers
 
 from .processes import InChild
 
-PROGRAM = Path(sys.executable).with_name("llama-bench")
+# Its instruction set is fixed when it is built, so the Makefile builds one for each cap on PyTorch's.
+PROGRAM = Path(sys.executable).with_name("llama-bench" + os.environ.get("ATEN_CPU_CAPABILITY", ""))
 
 
 class Llama:
