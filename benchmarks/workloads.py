@@ -41,8 +41,8 @@ def _pictures(count, seed):
     return blobs + 0.1 * _seeded(count, 3, 224, 224, seed=seed)
 
 
-def speech(dtype):
-    sound = (0.1 * _seeded(16000 * 30)).numpy()
+def speech(dtype, seed=0):
+    sound = (0.1 * _seeded(16000 * 30, seed=seed)).numpy()
     extract = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
     return extract(sound, sampling_rate=16000, return_tensors="pt").input_features.to(dtype)
 
@@ -69,10 +69,10 @@ def classifier(dtype, name, batch, seed=0):
     return model, lambda: model(pictures).logits
 
 
-def whisper(dtype):
+def whisper(dtype, seed=0):
     model = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER, dtype=dtype)
-    features = speech(dtype)
-    ids = tokens(WHISPER, 1, 32)
+    features = speech(dtype, seed)
+    ids = tokens(WHISPER, 1, 32, seed=seed)
     return model, lambda: model(features, decoder_input_ids=ids).logits
 
 

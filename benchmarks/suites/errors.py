@@ -26,7 +26,6 @@ def _step(step, load):
 
 # A name, the dtype, the number of inputs, and the step for a dtype and a seed.
 ROWS = [
-    ("SmolLM2, generating after 16", "fp16", 16, _first_token(w.SMOL, 16)),
     (
         "SmolLM2, prompt of 1,024, every position",
         "fp16",
@@ -42,6 +41,8 @@ ROWS = [
         _step(w.forward_and_backward, partial(w.causal_model, length=32)),
     ),
     ("ViT-base, forward and backward", "bf16", 5, _step(w.forward_and_backward, w.vit)),
+    ("Whisper-tiny, forward and backward", "bf16", 3, _step(w.forward_and_backward, w.whisper)),
+    ("ResNet-50, training step", "bf16", 5, _step(w.training_step, w.resnet)),
     ("ResNet-50, training step", "fp16", 5, _step(w.training_step, w.resnet)),
 ]
 
