@@ -26,6 +26,7 @@ def _step(step, load):
 
 # A name, the dtype, the number of inputs, and the step for a dtype and a seed.
 ROWS = [
+    ("SmolLM2, generating after 16", "fp16", 16, _first_token(w.SMOL, 16)),
     (
         "SmolLM2, prompt of 1,024, every position",
         "fp16",
