@@ -72,6 +72,17 @@ def test_a_spare_column_costs_no_other(spare, dtype):
         assert_near(torch.linalg.lstsq(a, b, driver=driver).solution, wanted @ b.double(), 1)
 
 
+@pytest.mark.parametrize("rcond", [None, 1e-3])
+def test_each_matrix_of_a_batch_has_its_own_pivots(rcond, dtype):
+    """PyTorch's default driver keeps the columns of the second in place, and stops at the one of zeros."""
+    a, b = torch.randn(2, 20, 3).to(dtype), torch.randn(2, 20, 1).to(dtype)
+    a[1, :, 0] = 0
+    found = torch.linalg.lstsq(a, b, rcond)
+    assert found.rank.tolist() == [3, 2]
+    assert_near(found.solution, torch.from_numpy(np.linalg.pinv(a.double().numpy())) @ b.double(), 1)
+    assert found.residuals.shape == found.singular_values.shape == (0,)
+
+
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_a_trace_with_a_number_is_checked_as_before():
     assert torch.jit.trace(lambda x: x * 2 // 3, torch.ones(2))(torch.full((2,), 3.0)).tolist() == [2, 2]

@@ -5,6 +5,7 @@ But rounding is relative, and leaves a small row or column as accurate as a larg
 the matrix with those scaled alike, if that is higher.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,17 +58,33 @@ def pinv_or_rank(op: Any, dtype: torch.dtype, a: Tensor, **keywords: Any) -> Any
     return coarse if finer is None else solve(a, rtol=finer, hermitian=hermitian)
 
 
-def lstsq(op: Any, dtype: torch.dtype, a: Tensor, b: Tensor, rcond: Any = None, *, driver: Any = None) -> Any:
-    if rcond is not None or str(driver).lower() == "gels" or not a.numel():  # that driver assumes full rank
+def _least_squares(op: Any, a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> Any:
+    """PyTorch gives `gelsy`, its default driver, uninitialised pivots, or those of the batch's last matrix.
+
+    Columns are then lost unless the matrix has full rank, so the others are solved by `gelsd`.
+    """
+    if (driver or "gelsy").lower() != "gelsy" or not a.numel():
         return op(a, b, rcond, driver=driver)
+    if is_plain_cpu(a) and not is_watched():
+        found = op(a, b, rcond, driver=driver)
+        if (found[2] == min(a.shape[-2:])).all():
+            return found
+    solution, _, rank, _ = op(a, b, rcond, driver="gelsd")
+    return solution, a.new_empty(0), rank, a.new_empty(0)  # `gelsy` has no residuals or singular values
+
+
+def lstsq(op: Any, dtype: torch.dtype, a: Tensor, b: Tensor, rcond: Any = None, *, driver: Any = None) -> Any:
+    solve = partial(_least_squares, op, a, b, driver=driver)
+    if rcond is not None or str(driver).lower() == "gels" or not a.numel():  # that driver assumes full rank
+        return solve(rcond)
     eps = torch.finfo(dtype).eps
-    solution, _, rank, values = coarse = op(a, b, eps, driver=driver)
+    solution, _, rank, values = coarse = solve(eps)
     if not is_plain_cpu(a) or (finer := _finer_tolerances(a.detach(), eps, rank)) is None:
         return coarse
     for tolerance in finer.unique().tolist():  # LAPACK takes one for the whole batch
-        found, chosen = op(a, b, tolerance, driver=driver), finer == tolerance
+        found, chosen = solve(tolerance), finer == tolerance
         solution = found[0].where(chosen[(..., *[None] * (solution.dim() - chosen.dim()))], solution)
         rank = found[2].where(chosen, rank)
     # There are residuals only if every matrix has full rank, as it then has at the least tolerance.
     is_full = (rank == a.shape[-1]).all()
-    return solution, op(a, b, finer.min().item(), driver=driver)[1] if is_full else coarse[1], rank, values
+    return solution, solve(finer.min().item())[1] if is_full else coarse[1], rank, values
