@@ -1,5 +1,7 @@
 """Sound pretrained models raise no errors, though their gradients drift."""
 
+import copy
+
 import pytest
 import torch
 
@@ -8,14 +10,26 @@ import halfwise as hw
 transformers = pytest.importorskip("transformers")
 
 
+def worst_token_error(model, inputs, mode):
+    """Against float64, in the outputs that the model really gives during a check."""
+    true, seen = copy.deepcopy(model).double()(**inputs).last_hidden_state, []
+    with model.register_forward_hook(lambda module, given, output: seen.append(output[0].detach().clone())):
+        hw.check(model, kwargs=inputs, modes=mode)
+    return max(((x - true).norm(dim=-1) / true.norm(dim=-1)).max() for x in seen if x.shape == true.shape)
+
+
 def test_minilm():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     texts = ["Half precision is fast, and its faults are found late.", "A short one."]
     inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, return_tensors="pt", padding=True)
-    report = hw.check(transformers.AutoModel.from_pretrained(name), kwargs=inputs)
+    model = transformers.AutoModel.from_pretrained(name)
+    report = hw.check(model, kwargs=inputs)
     report.raise_if_failed()
     assert report.reference == "float64"
-    assert all(by_pass["forward"].status == "ok" for by_pass in report.outcomes.values())
+    # In bfloat16 one token is near the limit for a note, on a side that the CPU decides. A note must be true.
+    for mode in (mode for mode, by_pass in report.outcomes.items() if by_pass["forward"].status != "ok"):
+        assert mode.endswith("bfloat16")
+        assert worst_token_error(model, inputs, mode) > torch.finfo(torch.bfloat16).eps ** 0.5
     assert all(by_pass["backward"].error > 0 for by_pass in report.outcomes.values())
     # Plain bfloat16 and float64 runs of this input, without the checker, have gradients 7% apart.
     assert 0.03 < report.outcomes["bfloat16"]["backward"].error < 0.25

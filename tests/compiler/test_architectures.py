@@ -47,7 +47,12 @@ MODELS = {
     "gpt2": (tf.AutoModelForCausalLM, tf.GPT2Config(**TEXT), text),
     "gpt_neox": (tf.AutoModelForCausalLM, tf.GPTNeoXConfig(**TEXT), text),
     "bert": (tf.AutoModelForMaskedLM, tf.BertConfig(**TEXT), text),
-    "t5": (tf.AutoModelForSeq2SeqLM, tf.T5Config(**PAIR, d_kv=8, d_ff=48, num_layers=1, num_heads=4), pair),
+    # With ReLU, one flipped sign makes a batch's gradients ten times as far off, so chance decides the error.
+    "t5": (
+        tf.AutoModelForSeq2SeqLM,
+        tf.T5Config(**PAIR, d_kv=8, d_ff=48, num_layers=1, num_heads=4, feed_forward_proj="gated-gelu"),
+        pair,
+    ),
     "bart": (tf.AutoModelForSeq2SeqLM, tf.BartConfig(**BART), pair),
     "whisper": (
         tf.AutoModelForSpeechSeq2Seq,
