@@ -257,3 +257,13 @@ def test_another_optimizer_gets_one_warning_if_its_steps_are_lost(rate, count):
         warnings.simplefilter("always")
         train(torch.optim.RMSprop([ones(BF16)], rate), 70)
     assert len([each for each in caught if "halfwise.optim" in str(each.message)]) == count
+
+
+def test_a_seed_that_is_no_integer_is_refused():
+    first, second = (torch.ones(2).bfloat16().requires_grad_() for _ in range(2))
+    with pytest.raises(TypeError, match="seed must be an int, but is 'a'"):
+        hw.optim.SGD([{"params": [first], "seed": "a"}])
+    optimizer = hw.optim.AdamW([first])
+    with pytest.raises(TypeError, match="seed must be an int, but is 'a'"):
+        optimizer.add_param_group({"params": [second], "seed": "a"})
+    assert len(optimizer.param_groups) == 1

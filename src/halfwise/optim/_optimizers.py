@@ -13,6 +13,11 @@ from .._stepping import steps, tensors
 _STATE_DTYPE = torch.bfloat16
 
 
+def _check_seed(seed: object) -> None:
+    if type(seed) is not int:
+        raise TypeError(f"halfwise: seed must be an int, but is {seed!r}")
+
+
 class _Stochastic(torch.optim.Optimizer):
     _stock: ClassVar[Any]
     # So `GradScaler` leaves the unscaling to `step`, which does it in float32.
@@ -22,11 +27,23 @@ class _Stochastic(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _set_seed(self, seed: int) -> None:
-        if type(seed) is not int:
-            raise TypeError(f"halfwise: seed must be an int, but is {seed!r}")
+        _check_seed(seed)
         self.defaults["seed"] = seed
         for group in self.param_groups:
             group.setdefault("seed", seed)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of parameters, as in PyTorch.
+
+        Args:
+            param_group: The parameters and their settings, which may include a `seed`.
+
+        Raises:
+            TypeError: The group's `seed` is not an int.
+        """
+        if isinstance(param_group, dict):
+            _check_seed(param_group.get("seed", 0))
+        super().add_param_group(param_group)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
