@@ -169,6 +169,74 @@ def test_widened_derivatives_are_differentiable(function):
         )
 
 
+IN_PLACE = {
+    "div": lambda x, view: view.fill_(1).div_(x),
+    "addcdiv": lambda x, view: view.addcdiv_(torch.ones_like(x), x),
+    "remainder": lambda x, view: view.fill_(100).remainder_(x),
+    "rsqrt": lambda x, view: view.copy_(x / 8).rsqrt_(),
+    "pow": lambda x, view: view.copy_(x).pow_(-1.5),
+}
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("name", IN_PLACE)
+def test_nor_does_arithmetic_in_place_on_a_view(name, backend, fresh_compiler):
+    def plain(x):
+        return IN_PLACE[name](x, x.new_zeros(5)[1:4]).clone()
+
+    x = torch.tensor([1.0, 1.25, 1.5]).half() / 1024
+    assert not _slopes(plain, x).isfinite().all()
+    with hw.enable():
+        found = _slopes(torch.compile(plain, backend=backend) if backend else plain, x)
+    torch.testing.assert_close(found, _slopes(plain, x.double()).half(), rtol=2e-3, atol=0)
+
+
+def test_a_custom_function_on_a_view_sees_float16_and_its_own_edits():
+    class Edits(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(ctx, upstream):
+            doubled = upstream * 2
+            doubled.numpy().view("uint16")[0] = 0x4500  # 5, out of PyTorch's sight
+            return doubled * 3
+
+    x = torch.ones(3, dtype=torch.float16, requires_grad=True)
+    with hw.enable():
+        Edits.apply(x.clone()[:2]).sum().backward()
+    assert x.grad.tolist() == [15, 6, 0]
+
+
+def test_a_recorded_product_is_scaled_before_it_is_rounded():
+    x, other = torch.ones(1, 2).half().requires_grad_(), torch.full((2, 2), 60000.0).half()
+    with hw.enable():
+        y = torch.addmm(x.detach(), x, other, alpha=0.25)
+        assert torch.autograd.grad(y.sum(), x, create_graph=True)[0].tolist() == [[30000] * 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "uses", "is_compiled"),
+    [(torch.bfloat16, 300, False), (torch.bfloat16, 3, True), (torch.float32, 12, True)],
+)
+def test_compiled_autograd_takes_the_passes_that_need_no_correction(kind, uses, is_compiled, fresh_compiler):
+    weight, graphs = torch.ones(3, dtype=kind, requires_grad=True), []
+    with hw.enable(), torch._dynamo.compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
+        reused(weight, uses).backward()
+        assert (weight.grad[0].item(), bool(graphs)) == (uses, is_compiled)
+
+
+def test_the_checker_finds_a_sum_that_overflows_on_its_way():
+    def function(weight):
+        return torch.stack([weight * scale for scale in (-40000, 40000, 40000)]).float().sum()
+
+    with hw.enable():
+        report = hw.check(function, torch.full((3,), 0.5, requires_grad=True), modes="float16")
+    assert [(each.kind, each.phase) for each in report.errors] == [("overflow", "backward")]
+
+
 def test_a_nodes_own_hook_and_an_error_leave_no_mode():
     x = torch.ones(3, dtype=torch.float16, requires_grad=True)
     with hw.enable():

@@ -4,6 +4,7 @@ Their nodes get hooks for that one pass. Forward passes, and so generation, pay 
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import threading
@@ -31,14 +32,16 @@ def install() -> None:
 
 
 def _run(engine: Callable[..., Any], roots: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
-    if not (hooks.active or hooks.is_serving()) or autograd.is_compiled():
+    if not (hooks.active or hooks.is_serving()):
         return engine(roots, *arguments, **keywords)
     this_pass, outer_pass = object(), _thread.current_pass
     handles: list[Any] = []
     try:
         _thread.current_pass = this_pass
         _add_hooks(roots, arguments[3] if arguments[3:] else keywords.get("inputs"), this_pass, handles)
-        return engine(roots, *arguments, **keywords)
+        # Compiled autograd could not trace the hooks.
+        with autograd.uncompiled() if handles and autograd.is_compiled() else contextlib.nullcontext():
+            return engine(roots, *arguments, **keywords)
     finally:
         _thread.current_pass = outer_pass
         for handle in handles:
@@ -52,8 +55,10 @@ def _add_hooks(
         return functools.partial(_in_pass, this_pass, hook)
 
     edges = _edges(roots, inputs)
+    if autograd.is_compiled() and not any(map(_may_give_half, edges)):
+        return
     for node in wide_nodes.among(edges):
-        handles.append(node.register_prehook(own(functools.partial(wide_nodes.enter, node.name()))))
+        handles.append(node.register_prehook(own(functools.partial(wide_nodes.enter, type(node).__name__))))
         handles.append(node.register_hook(own(wide_nodes.leave)))
         autograd.put_first(handles[-1])  # or the node's other hooks would run in float32
     for node, sums in _long_sums(edges):
@@ -81,6 +86,12 @@ def _edges(roots: Sequence[Any], inputs: Sequence[Any] | None) -> dict[Any, tupl
                 waiting.append(target)
     del edges[None]
     return edges
+
+
+def _may_give_half(node: Any) -> bool:
+    """Whether a half tensor can start here: at a leaf, a cast or the user's code."""
+    is_cast = type(node).__name__ in ("ToCopyBackward0", "CopyBackwards")
+    return is_cast or autograd.is_custom(node) or autograd.leaf_dtype(node) in HALF_DTYPES
 
 
 def _long_sums(edges: dict[Any, tuple[Any, ...]]) -> Iterator[tuple[Any, list[accumulation.Sum | None]]]:

@@ -13,6 +13,10 @@ from .._internals.tensors import is_ordinary
 
 _PRODUCTS = ("mm", "bmm", "mv")
 _PRODUCT_NODES = ("AddmmBackward0", "BaddbmmBackward0", "AddbmmBackward0", "AddmvBackward0")
+# What the derivatives below are made of.
+_STEPS = frozenset(("div", "mul", "neg", "pow", *_PRODUCTS))
+# The node of any operator that works in place on a view. It does not say which.
+_ON_A_VIEW = "CopySlices"
 
 
 def _by_operand(place: int) -> Callable[[Any], bool]:
@@ -26,7 +30,7 @@ def _is_scaled(node: Any) -> bool:
 # By a node's name, whether it needs float32.
 _NEEDS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("DivBackward0", "DivBackward2", "RemainderBackward1", "FmodBackward1"), _by_operand(1)),
-    **dict.fromkeys(("AddcdivBackward0", "LdexpBackward0", "RsqrtBackward0"), bool),
+    **dict.fromkeys(("AddcdivBackward0", "LdexpBackward0", "RsqrtBackward0", _ON_A_VIEW), bool),
     **dict.fromkeys(_PRODUCT_NODES, _is_scaled),
     "PowBackward0": lambda node: autograd.saved_number(node, "exponent").real < 1,
 }
@@ -48,8 +52,31 @@ class _Widening(interception.DispatchMode):
         return op(*args, **kwargs or {})
 
 
-# One that lasts: PyTorch 2.10 frees a mode that only its stack holds while it pops it.
-_MODE = _Widening()
+class _Carrying(interception.DispatchMode):
+    """For a node whose results must stay float16. Each step starts from the unrounded result of the last."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unrounded: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        is_step = operators.name_of(op) in _STEPS and not operators.written_arguments(op)
+        if not is_step or result.dtype is not torch.float16 or any(checkpoint.places()):
+            return result
+        if not all(is_ordinary(x) for x in args if isinstance(x, torch.Tensor)):
+            return result
+        wide = op(*map(self._widened, args), **kwargs or {})
+        result = wide.half()
+        self._unrounded[result] = wide
+        return result
+
+    def _widened(self, x: Any) -> Any:
+        if getattr(x, "dtype", None) is not torch.float16:
+            return x
+        wide = self._unrounded.get(x)
+        # It may have been written to since.
+        return x.float() if wide is None or wide.shape != x.shape else wide.where(wide.half() == x, x)
 
 
 def enter(name: str, upstream: Sequence[torch.Tensor | None]) -> None:
@@ -57,11 +84,12 @@ def enter(name: str, upstream: Sequence[torch.Tensor | None]) -> None:
     grad: Any = upstream[0]
     if not (is_ordinary(grad) and grad.dtype is torch.float16 and grad.is_cpu):
         return
-    # A product that was recorded with a float32 result could not be differentiated again.
-    if not (torch.is_grad_enabled() and name in _PRODUCT_NODES):
-        interception.push_mode(_MODE)
+    # A product with a float32 result could not be differentiated again, and a view's node may run any code.
+    is_recorded_product = torch.is_grad_enabled() and name in _PRODUCT_NODES
+    interception.push_mode(_Carrying() if is_recorded_product or name == _ON_A_VIEW else _Widening())
 
 
 def leave(*gradients: object) -> None:
-    if interception.innermost_mode() is _MODE:
+    mode = interception.innermost_mode()  # PyTorch 2.10 frees one that only its stack holds while it pops it
+    if isinstance(mode, _Widening | _Carrying):
         interception.pop_mode()

@@ -88,6 +88,15 @@ def is_compiled() -> bool:
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
+def uncompiled() -> Any:
+    """The block in which it does not."""
+    return sys.modules["torch._dynamo.compiled_autograd"]._disable()
+
+
+def is_custom(node: Any) -> bool:
+    return isinstance(node, torch._C._FunctionBase)
+
+
 def tensors_marked_dirty(ctx: torch.autograd.function.FunctionCtx) -> tuple[torch.Tensor, ...]:
     """What a running `forward` has passed to `ctx.mark_dirty`."""
     return getattr(ctx, "dirty_tensors", None) or ()
