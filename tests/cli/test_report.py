@@ -66,7 +66,7 @@ def rows(report):
     found, heading = {}, None
     for line in report[report.index("\nleft to PyTorch") + 1 :].partition("\n\n")[0].splitlines():
         if line.startswith(" "):
-            operator, dtype, calls, time, _ = line.replace(",", "").split()
+            operator, dtype, calls, time, _ = line.replace(",", "").strip().rsplit(maxsplit=4)
             found[heading, operator, dtype] = int(calls), float(time)
         else:
             heading = line.split()[0]
@@ -103,6 +103,17 @@ def test_every_call_is_booked_once_and_ctrl_c_loses_none(tmp_path):
     for heading in ("left", "served"):
         times = [time for key, (_, time) in found.items() if key[0] == heading]
         assert times == sorted(times, reverse=True)
+
+
+def test_an_optimizers_step_is_served(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch, halfwise as hw\n"
+        "weight = torch.ones(9, dtype=torch.bfloat16)\n"
+        "weight.grad = weight.clone()\n"
+        "torch.optim.SGD([weight]).step(), hw.optim.SGD([weight]).step()\n"
+    )
+    found = rows(run("-m", "halfwise", "run", "--report", tmp_path / "train.py").stderr)
+    assert found["served", "optimizer step", "bfloat16"][0] == 2
 
 
 def test_the_program_runs_as_it_does_without_a_report(capsys):

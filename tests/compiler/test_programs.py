@@ -304,4 +304,5 @@ def test_the_report_says_what_was_left_and_the_program_need_not_import_halfwise(
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout == "176.0\n"
     assert re.search(r"\n  compiled graph +bfloat16 +2 ", done.stderr)
+    assert "<eval_with_key>" not in done.stderr
     assert re.search(r"\n  cumsum +1  the back end has no rule for it\n", done.stderr)

@@ -20,6 +20,7 @@ from .._formats import HALF_DTYPES
 from .._internals import dispatch, operators, watching
 from .._internals.operators import OpOverload
 from .._internals.tensors import TRACING_TENSOR_TYPES
+from .._stepping import steps
 from . import table
 from .override import Function
 from .reasons import Reason, why_left
@@ -69,6 +70,7 @@ def start(users_line: Callable[[], str | None]) -> None:
     if not watching.key_is_free():
         raise RuntimeError(f"halfwise: no report is possible, as the {watching.KEY} dispatch key is in use")
     table.install(wrap=_timed)
+    steps.run_update = _timed_as("optimizer step", "", steps.run_update)
     dispatch.lasting_library("_").fallback(torch.library.fallthrough_kernel, watching.KEY)
     libraries = {name: dispatch.lasting_library(name) for name in ("aten", "halfwise")}
     for op in watching.working_operators(tuple(libraries)):
@@ -148,8 +150,10 @@ def time_compiled_run(run: Callable[[], None], tensors: Iterable[torch.Tensor]) 
 
 
 def _timed(op: OpOverload, serve: Function) -> Function:
-    name = operators.name_of(op)
+    return _timed_as(operators.name_of(op), operators.stem_of(op), serve)
 
+
+def _timed_as(name: str, stem: str, serve: Function) -> Function:
     def timed(*arguments: Any, **keywords: Any) -> Any:
         if _thread.serving:
             return serve(*arguments, **keywords)
@@ -163,7 +167,7 @@ def _timed(op: OpOverload, serve: Function) -> Function:
             _thread.serving = False
         if result is not None:
             _thread.served_seconds += seconds
-            _thread.last_served = operators.stem_of(op)
+            _thread.last_served = stem
             _book(None, name, seconds, arguments, result)
         return result
 

@@ -1,6 +1,9 @@
 """PyTorch's optimizers on half CPU parameters. Adam and SGD step without bias, and others are watched."""
 
 import inspect
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -101,7 +104,11 @@ def _update_and_test_squares(update: tensors.Update, record: _Record, parameter:
 
 def _warn(record: _Record, text: str) -> None:
     record.has_warned = True
-    warnings.warn(f"halfwise: {text}", RuntimeWarning, stacklevel=2)
+    packages = (
+        frame.f_globals.get("__package__") or "" for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    inside = itertools.takewhile(lambda name: name.partition(".")[0] in ("halfwise", "torch"), packages)
+    warnings.warn(f"halfwise: {text}", RuntimeWarning, stacklevel=1 + len([*inside]))  # at the user's step
 
 
 def _places_with_gradients(weight: Any) -> Tensor:

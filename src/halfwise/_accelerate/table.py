@@ -24,6 +24,7 @@ from . import (
     attention,
     backward,
     casts,
+    clipping,
     declare,
     elementwise,
     functional,
@@ -294,6 +295,7 @@ FUNCTIONS = [
     ),
     Group(torch.nn.functional, "lp_pool1d lp_pool2d lp_pool3d local_response_norm"),
     Group(torch.masked, "sum prod mean var std normalize"),
+    Group(torch.nn.utils, "clip_grad_norm_", clipping.clip_grad_norm),
     Group(torch.Tensor, "__rdiv__"),  # `2 / x`
     Group(torch, "svd_lowrank pca_lowrank", in_float32(Widening(outside_autocast, is_refused=True))),
     Group(torch, "lobpcg", in_float32(Widening(is_refused=True))),

@@ -26,9 +26,14 @@ def start(is_child: bool) -> None:
     _start_once()
 
 
+def _users_line() -> str | None:
+    """Not in the code that `torch.fx` generates for a compiled graph."""
+    return sites.users_line(x for x in sites.stack() if "<eval_with_key>" not in x[0].f_code.co_filename)
+
+
 @functools.cache
 def _start_once() -> None:
-    ledger.start(lambda: sites.users_line(sites.stack()))
+    ledger.start(_users_line)
     atexit.register(_print)
     # A process that multiprocessing forks runs these finalizers, and no exit handlers.
     multiprocessing.util.register_after_fork(

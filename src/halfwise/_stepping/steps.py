@@ -100,6 +100,12 @@ def _sparse_sgd(parameter: Parameter, numbers: Numbers, step: int) -> None:
     weight[places] = rows
 
 
+def run_update(weight: Tensor, update: Update) -> Tensor:
+    """The dispatcher never sees an update, so `halfwise run --report` times it by wrapping this."""
+    update()
+    return weight
+
+
 def step(
     optimizer: Optimizer,
     closure: Callable[[], Any] | None,
@@ -132,8 +138,8 @@ def step(
                     if scale is not None:
                         weight.grad *= unscale
                 place += 1
-        for update in [*map(prepare, taken)]:
-            update()
+        for parameter, update in [(each, prepare(each)) for each in taken]:
+            run_update(parameter.weight, update)
         for parameter in taken:
             if "step" in parameter.state:
                 parameter.state["step"] += 1
