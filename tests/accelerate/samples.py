@@ -42,6 +42,7 @@ _NAMES_IN_OP_DB = {
 }
 # Overrides that no sample in op_db reaches: the file that tests each.
 ELSEWHERE = {
+    "_native_multi_head_attention": "tests/accelerate/test_multihead.py",
     "_convolution": "tests/accelerate/test_convolution.py",  # the samples reach it where no mode sees it
     **{
         f"{cell.value}.{form}": "tests/accelerate/test_recurrent.py"

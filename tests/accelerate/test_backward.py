@@ -222,9 +222,11 @@ def test_a_recorded_product_is_scaled_before_it_is_rounded():
     [(torch.bfloat16, 300, False), (torch.bfloat16, 3, True), (torch.float32, 12, True)],
 )
 def test_compiled_autograd_takes_the_passes_that_need_no_correction(kind, uses, is_compiled, fresh_compiler):
+    if kind is torch.float32 and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch does not safely tell a node's dtype")
     weight, graphs = torch.ones(3, dtype=kind, requires_grad=True), []
     with hw.enable(), torch._dynamo.compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
-        reused(weight, uses).backward()
+        reused(weight, uses).double().backward()
         assert (weight.grad[0].item(), bool(graphs)) == (uses, is_compiled)
 
 

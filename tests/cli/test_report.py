@@ -126,7 +126,7 @@ def test_the_program_runs_as_it_does_without_a_report(capsys):
     assert watched.stdout == capsys.readouterr().out
     assert watched.stdout.count("compiled") == 1
     assert watched.stderr.index("IndexError") < watched.stderr.index("halfwise report")
-    assert ("left", "_native_multi_head_attention", "bfloat16") in rows(watched.stderr)
+    assert ("served", "_native_multi_head_attention", "bfloat16") in rows(watched.stderr)
     assert rows(watched.stderr)["left", "threshold_backward", "bfloat16"][0] == 2
 
 

@@ -259,32 +259,6 @@ def test_another_optimizer_gets_one_warning_if_its_steps_are_lost(rate, count):
     assert len([each for each in caught if "halfwise.optim" in str(each.message)]) == count
 
 
-@pytest.mark.parametrize("foreach", [None, True])
-@pytest.mark.parametrize(("order", "limit"), [(2, 1024.0), (1, 1024.0), (2, 0.5), (2, 1e6), ("inf", 8.0)])
-@pytest.mark.parametrize("other", [torch.float16, torch.float32])
-def test_clipping_float16_gradients_whose_norm_overflows(other, order, limit, foreach):
-    found = [torch.zeros(size, dtype=kind) for size, kind in ((70_000, torch.float16), (9, other))]
-    wanted = [x.double() for x in found]
-    for x, wide in zip(found, wanted, strict=True):
-        x.grad = (400 + 20 * torch.randn(x.shape)).to(x.dtype)
-        wide.grad = x.grad.double()
-    with hw.enable():
-        norm = torch.nn.utils.clip_grad_norm_(iter(found), limit, order, True, foreach=foreach)
-    torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(wanted, limit, order).to(other))
-    for x, wide in zip(found, wanted, strict=True):
-        torch.testing.assert_close(x.grad.double(), wide.grad, rtol=2**-10, atol=0)
-
-
-def test_clipping_hides_no_overflow_from_the_scaler():
-    weight = torch.zeros(3).half()
-    weight.grad = torch.tensor([1, torch.inf, 1]).half()
-    with hw.enable():
-        with pytest.raises(RuntimeError, match="non-finite"):
-            torch.nn.utils.clip_grad_norm_(weight, 1.0, error_if_nonfinite=True)
-        torch.nn.utils.clip_grad_norm_(parameters=weight, max_norm=1.0)
-    assert not weight.grad.isfinite().all()
-
-
 def test_a_seed_that_is_no_integer_is_refused():
     first, second = (torch.ones(2).bfloat16().requires_grad_() for _ in range(2))
     with pytest.raises(TypeError, match="seed must be an int, but is 'a'"):

@@ -55,7 +55,7 @@ def _add_hooks(
         return functools.partial(_in_pass, this_pass, hook)
 
     edges = _edges(roots, inputs)
-    if autograd.is_compiled() and not any(map(_may_give_half, edges)):
+    if autograd.is_compiled() and not any(map(autograd.may_get_half, edges)):
         return
     for node in wide_nodes.among(edges):
         handles.append(node.register_prehook(own(functools.partial(wide_nodes.enter, type(node).__name__))))
@@ -86,12 +86,6 @@ def _edges(roots: Sequence[Any], inputs: Sequence[Any] | None) -> dict[Any, tupl
                 waiting.append(target)
     del edges[None]
     return edges
-
-
-def _may_give_half(node: Any) -> bool:
-    """Whether a half tensor can start here: at a leaf, a cast or the user's code."""
-    is_cast = type(node).__name__ in ("ToCopyBackward0", "CopyBackwards")
-    return is_cast or autograd.is_custom(node) or autograd.leaf_dtype(node) in HALF_DTYPES
 
 
 def _long_sums(edges: dict[Any, tuple[Any, ...]]) -> Iterator[tuple[Any, list[accumulation.Sum | None]]]:

@@ -4,7 +4,6 @@ Each gets new code in the same function object. So a name that was imported earl
 knows the function by its identity, such as a subclass's `__torch_function__`, still does.
 """
 
-import copy
 import functools
 import inspect
 import types
@@ -17,7 +16,7 @@ from torch.overrides import has_torch_function
 from .._formats import HALF_DTYPES
 from .._internals.tensors import ORDINARY_TYPES
 from . import hooks
-from .whole import Widening, widened
+from .whole import Widening
 
 
 def replace_code(function: Any, serve: Callable[..., Any]) -> None:
@@ -30,14 +29,13 @@ def replace_code(function: Any, serve: Callable[..., Any]) -> None:
     function.__signature__, function.__wrapped__ = inspect.signature(original), original
     # How many arguments come before any `out`.
     vars(original)["before_out"] = [*function.__signature__.parameters, "out"].index("out")
-    serving = functools.partial(serve, original)
-    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_serve": serving}
+    function.__kwdefaults__ = {**(function.__kwdefaults__ or {}), "_serve": serve, "_original": original}
     function.__code__ = _replacement.__code__.replace(co_name=function.__name__)
 
 
-def _replacement(*arguments: Any, _serve: Any, **keywords: Any) -> Any:
+def _replacement(*arguments: Any, _serve: Any, _original: Any, **keywords: Any) -> Any:
     """It runs with the globals of the function's module."""
-    return _serve(*arguments, **keywords)
+    return _serve(_original, *arguments, **keywords)
 
 
 def outside_autocast(*arguments: Any, **keywords: Any) -> bool:
@@ -49,14 +47,14 @@ def in_float32(widening: Widening) -> Callable[..., Any]:
     return functools.partial(_as_a_whole, widening)
 
 
-def _is_half(x: Any) -> bool:
+def is_half(x: Any) -> bool:
     # A handler of `__torch_function__` sees the call as it was made, and then makes it again.
     return type(x) in ORDINARY_TYPES and not has_torch_function((x,)) and x.dtype in HALF_DTYPES and x.is_cpu
 
 
 def _as_a_whole(widening: Widening, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
     x = arguments[0] if arguments else keywords.get("input", keywords.get("A"))
-    if _is_half(x) and hooks.is_on(original):
+    if is_half(x) and hooks.is_on(original):
         has_out = any(each is not None for each in (*arguments[original.before_out :], keywords.get("out")))
         result = None if has_out else widening.call(original, *arguments, **keywords)
         if result is not None:
@@ -71,15 +69,6 @@ def made_in_float32(original: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if wide.is_cpu:
             return wide.to(dtype).requires_grad_() if keywords.get("requires_grad") else wide.to(dtype)
     return original(*arguments, **keywords)
-
-
-def of_wide_copy(original: Any, distribution: Any, value: Any) -> Any:
-    """A distribution's method, on a copy that has float32 parameters."""
-    if not (_is_half(distribution.loc) and hooks.is_on(original)):
-        return original(distribution, value)
-    wide = copy.copy(distribution)
-    vars(wide).update({name: widened(getattr(wide, name)) for name in wide.arg_constraints})
-    return original(wide, widened(value)).to(torch.result_type(distribution.loc, value))
 
 
 class Group(NamedTuple):

@@ -103,6 +103,8 @@ def remove_handler(op: OpOverload, key: str, dtype: torch.dtype) -> None:
 
 def is_on(asker: Hashable) -> bool:
     """Whether a half call is to be served now."""
+    if torch.compiler.is_dynamo_compiling():
+        return active
     return _thread.is_serving or (as_in_forward(asker, active) if saved_tensor_hooks() else active)
 
 

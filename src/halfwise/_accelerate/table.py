@@ -24,11 +24,12 @@ from . import (
     attention,
     backward,
     casts,
-    clipping,
     declare,
+    distributions,
     elementwise,
     functional,
     hooks,
+    multihead,
     norms,
     optimizers,
     products,
@@ -39,6 +40,7 @@ from . import (
     sparse,
     sums,
     traced_sums,
+    training_tools,
     whole,
     widened,
 )
@@ -73,6 +75,7 @@ OVERRIDES = {
         ),
         Override("_scaled_dot_product_flash_attention_for_cpu", HALF, flash.forward),
         Override("_scaled_dot_product_flash_attention_for_cpu_backward", HALF, flash.backward),
+        Override("_native_multi_head_attention", HALF, multihead.fast_path, backend="CPU NestedTensorCPU"),
     ],
     "[a product and one fused pass a step](acceleration.md#recurrent-layers)": [
         declare.on_both_levels(name, partial(recurrent.serve, aten_operator(name)), HALF_OR_AUTOCAST)
@@ -295,15 +298,15 @@ FUNCTIONS = [
     ),
     Group(torch.nn.functional, "lp_pool1d lp_pool2d lp_pool3d local_response_norm"),
     Group(torch.masked, "sum prod mean var std normalize"),
-    Group(torch.nn.utils, "clip_grad_norm_", clipping.clip_grad_norm),
+    Group(torch.nn.functional, "multi_head_attention_forward", multihead.with_weights),
+    Group(torch.nn.utils, "clip_grad_norm_", training_tools.clip_grad_norm),
+    Group(torch.nn.utils, "clip_grads_with_norm_", training_tools.clip_grads_with_norm),
+    Group(torch.optim.swa_utils, "update_bn", training_tools.update_bn),
     Group(torch.Tensor, "__rdiv__"),  # `2 / x`
     Group(torch, "svd_lowrank pca_lowrank", in_float32(Widening(outside_autocast, is_refused=True))),
     Group(torch, "lobpcg", in_float32(Widening(is_refused=True))),
     Group(torch, "stft", in_float32(Widening(whole.is_differentiated))),  # the padding's backward adds
-    # They compare a parameter with a 0 of the default dtype, which raises.
-    Group(
-        torch.distributions.GeneralizedPareto, "log_prob icdf log_survival_function", functional.of_wide_copy
-    ),
+    Group(torch.distributions.utils, "probs_to_logits", distributions.logits),
     # The other windows call these.
     Group(
         torch.signal.windows,
@@ -358,6 +361,7 @@ def install(wrap: Callable[[OpOverload, Function], Function] = lambda op, functi
         for group in FUNCTIONS:
             group.install()
         backward.install()
+        distributions.install()
         optimizers.install()
         quantized.install()
     _compile_cache.depend_on("enabled", lambda: hooks.active)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .._internals import autograd, checkpoint, interception, operators
+from .._internals.dispatch import hide_from_dynamo
 from .._internals.tensors import is_ordinary
 
 _PRODUCTS = ("mm", "bmm", "mv")
@@ -77,6 +78,10 @@ class _Carrying(interception.DispatchMode):
         wide = self._unrounded.get(x)
         # It may have been written to since.
         return x.float() if wide is None or wide.shape != x.shape else wide.where(wide.half() == x, x)
+
+
+hide_from_dynamo(_Widening.__torch_dispatch__)
+hide_from_dynamo(_Carrying.__torch_dispatch__)
 
 
 def enter(name: str, upstream: Sequence[torch.Tensor | None]) -> None:

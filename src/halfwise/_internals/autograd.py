@@ -93,8 +93,9 @@ def uncompiled() -> Any:
     return sys.modules["torch._dynamo.compiled_autograd"]._disable()
 
 
-def is_custom(node: Any) -> bool:
-    return isinstance(node, torch._C._FunctionBase)
+def may_get_half(node: Any) -> bool:
+    """Whether a node's upstream gradients may be 16-bit. Older versions cannot be asked: see `leaf_dtype`."""
+    return torch.__version__ < "2.13" or any(each.dtype.itemsize == 2 for each in node._input_metadata)
 
 
 def tensors_marked_dirty(ctx: torch.autograd.function.FunctionCtx) -> tuple[torch.Tensor, ...]:

@@ -8,6 +8,7 @@ import torch
 # The method through which `.to()`, `.half()` and their kin convert a module's tensors.
 CONVERT = "_apply"
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
