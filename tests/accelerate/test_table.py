@@ -7,18 +7,19 @@ import torch
 
 from halfwise._accelerate import table
 from halfwise._accelerate.override import Override, forms
+from halfwise._internals import operators
 from tests.accelerate.differential import assert_pytorchs_error
 from tests.fresh import run_python
 
 # Not every supported PyTorch has these.
-NEWER = {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"}
+IN_SOME_VERSIONS = {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward", "cholesky"}
 
 
 def listed_operators():
     rows = []
     for who, overrides in table.OVERRIDES.items():
         names = dict.fromkeys(override.name.partition(".")[0] for override in overrides)
-        rows.append(f"| {', '.join(f'`{name}`' for name in names if name not in NEWER)} | {who} |")
+        rows.append(f"| {', '.join(f'`{name}`' for name in names)} | {who} |")
     return "\n".join(["| ATen operator | served by |", "|---|---|", *rows, ""])
 
 
@@ -47,6 +48,22 @@ def test_the_manual_lists_every_override(listing):
 def test_the_other_forms_are_found(name, others):
     found = [form.op.name() for form in forms(Override(name, table.HALF, print))]
     assert found == [f"aten::{each}" for each in (name, *others)]
+
+
+def test_every_declared_operator_exists():
+    declared = {override.name for overrides in table.OVERRIDES.values() for override in overrides}
+    assert {name for name in declared if not operators.exists(name)} <= IN_SOME_VERSIONS
+
+
+def test_one_that_pytorch_has_removed_is_left_out():
+    run_python("""
+        import halfwise as hw
+        from halfwise._accelerate import declare, table
+
+        table.OVERRIDES["added"] = declare.as_a_whole("removed cos.removed")
+        hw.enable()
+        assert not any("removed" in override.name for override, _ in table.served().values())
+    """)
 
 
 def test_one_function_serves_every_form():

@@ -57,7 +57,12 @@ def on_both_levels(name: str, function: Function, dtypes: frozenset[torch.dtype]
 
 
 def whole_call(name: str, only: Callable[..., bool] | None) -> Function:
-    return partial(Widening(only).call, aten_operator(name))
+    return partial(_call_by_name, Widening(only), name)
+
+
+def _call_by_name(widening: Widening, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Not looked up when it is declared, since versions of PyTorch add and remove operators."""
+    return widening.call(aten_operator(name), *arguments, **keywords)
 
 
 def in_place(name: str, functional: str, only: Callable[..., bool], is_served: bool = False) -> Override:
@@ -65,7 +70,7 @@ def in_place(name: str, functional: str, only: Callable[..., bool], is_served: b
 
 
 def each_whole(names: str, widening: Widening, dtypes: Set[torch.dtype] = HALF) -> list[Override]:
-    functions = {name: partial(widening.call, aten_operator(name)) for name in names.split()}
+    functions = {name: partial(_call_by_name, widening, name) for name in names.split()}
     out = Out.WHOLE if widening.is_refused else Out.COPIED
     return [Override(name, dtypes, each, each, out) for name, each in functions.items()]
 

@@ -1,6 +1,5 @@
 """`torch.distributions` on half parameters. Its formulas cancel or overflow, so they are widened."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from . import functional, hooks
 
 # They have no formula, pick a logit, or pass the call on to another distribution.
 _LEFT = ("Distribution", "Categorical", "OneHotCategorical", "Independent", "MixtureSameFamily")
+_DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"
 
 
 def install() -> None:
@@ -32,13 +32,11 @@ def logits(original: Any, probs: Tensor, is_binary: bool = False) -> Tensor:
     return original(probs, is_binary)
 
 
-def _parts(distribution: Distribution) -> Iterator[Any]:
-    yield distribution
-    for x in distribution.__dict__.values():
-        if isinstance(x, Distribution):
-            yield from _parts(x)
-        elif isinstance(x, Tensor) and x.is_floating_point():
-            yield x
+def _parts(x: Any) -> list[Any]:
+    """The distributions and the floating-point tensors within."""
+    if isinstance(x, Distribution):
+        return [x] + [part for each in x.__dict__.values() for part in _parts(each)]
+    return [x] if isinstance(x, Tensor) and x.is_floating_point() else []
 
 
 def _runs_users_code(x: Any) -> bool:
@@ -49,6 +47,8 @@ def _runs_users_code(x: Any) -> bool:
 
 def _half_parameter(*given: Distribution) -> Tensor | None:
     """One of the parameters, if these distributions are to be widened."""
+    if not _DYNAMO_LISTS_ATTRIBUTES and torch.compiler.is_dynamo_compiling():
+        return None
     parts = [x for each in given for x in _parts(each)]
     tensors = [x for x in parts if isinstance(x, Tensor)]
     if not tensors or not all(functional.is_half(x) for x in tensors):

@@ -97,7 +97,6 @@ TRANSFORMS = [
 ]
 
 _ANTIALIASED = [f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")]
-_ANTIALIASED = [name for name in _ANTIALIASED if hasattr(torch.ops.aten, name)]
 
 LAYERS = [
     *map(declare.in_float32, ["avg_pool3d", "avg_pool3d_backward", *_ANTIALIASED]),

@@ -320,10 +320,10 @@ is_installed = False
 
 @functools.cache
 def served() -> dict[OpOverload, tuple[Override, Form]]:
-    """Every overload that is served, with its declaration."""
+    """Every overload that is served, with its declaration. Those that this PyTorch lacks are left out."""
     found: dict[OpOverload, tuple[Override, Form]] = {}
     for override in itertools.chain(*OVERRIDES.values()):
-        for form in forms(override):
+        for form in forms(override) if operators.exists(override.name) else ():
             if form.op in found:  # each declaration serves it on a level of its own
                 first, earlier = found[form.op]
                 found[form.op] = (

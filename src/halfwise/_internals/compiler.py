@@ -60,7 +60,7 @@ def without_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
     wrapper: Any = compiled
     while wrapper is not None:
         for name in ("zero_grad", "named_parameters", "named_buffers"):
-            vars(wrapper).pop(name, None)
+            getattr(wrapper, "__dict__", {}).pop(name, None)
         wrapper = getattr(wrapper, "__wrapped__", None)
     return compiled
 

@@ -30,6 +30,12 @@ def aten_operator(name: str) -> OpOverload:
     return operator("aten", name)
 
 
+def exists(name: str) -> bool:
+    """Whether this version of PyTorch has the ATen operator."""
+    packet, _, overload = name.partition(".")
+    return hasattr(getattr(torch.ops.aten, packet, None), overload or "default")
+
+
 def aten_names_registered_for(key: str) -> set[str]:
     """Names such as `sum.dim_IntList`, of the ATen operators that have a kernel of their own on `key`."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
