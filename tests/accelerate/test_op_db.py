@@ -63,7 +63,7 @@ def _quiet():
 
 
 def test_the_overrides_without_samples_are_tested_elsewhere():
-    assert set(ELSEWHERE) <= {override.name for override, _ in table.served().values()}
+    assert set(ELSEWHERE) <= {override.name for group in table.OVERRIDES.values() for override in group}
     assert all((Path(__file__).parents[2] / file).is_file() for file in ELSEWHERE.values())
 
 

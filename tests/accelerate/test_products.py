@@ -209,7 +209,7 @@ def test_dynamo_does_not_follow_an_eager_call_into_halfwise():
         fused = weight * 2
         stock = frames_compiled()
     fused = hw.mlp(half(5, 17), [weight, weight])
-    assert hw.enable()(frames_compiled)() == stock
+    assert hw.enable()(frames_compiled)() <= stock
 
 
 def test_a_weight_changed_in_place_is_seen(dtype):

@@ -12,7 +12,8 @@ from tests.accelerate.differential import assert_pytorchs_error
 from tests.fresh import run_python
 
 # Not every supported PyTorch has these.
-IN_SOME_VERSIONS = {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward", "cholesky"}
+IN_SOME_VERSIONS = {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward", "cholesky", "linalg_polar"}
+IN_SOME_VERSIONS |= {"linalg_matrix_sqrth", "_upsample_inter_area2d"}
 
 
 def listed_operators():

@@ -4,7 +4,6 @@ Their nodes get hooks for that one pass. Forward passes, and so generation, pay 
 """
 
 import collections
-import contextlib
 import functools
 import itertools
 import threading
@@ -39,9 +38,10 @@ def _run(engine: Callable[..., Any], roots: Sequence[Any], *arguments: Any, **ke
     try:
         _thread.current_pass = this_pass
         _add_hooks(roots, arguments[3] if arguments[3:] else keywords.get("inputs"), this_pass, handles)
-        # Compiled autograd could not trace the hooks.
-        with autograd.uncompiled() if handles and autograd.is_compiled() else contextlib.nullcontext():
-            return engine(roots, *arguments, **keywords)
+        if handles and autograd.is_compiled():  # which could not trace the hooks
+            with autograd.uncompiled():
+                return engine(roots, *arguments, **keywords)
+        return engine(roots, *arguments, **keywords)
     finally:
         _thread.current_pass = outer_pass
         for handle in handles:

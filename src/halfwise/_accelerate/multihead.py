@@ -1,6 +1,7 @@
 """The two ways through `nn.MultiheadAttention` on which PyTorch keeps the scores in half."""
 
 import functools
+import math
 import types
 from typing import Any
 
@@ -13,6 +14,7 @@ from . import functional, hooks, whole
 
 # Of a mask in the fast path.
 _KEY_PADDING, _FOR_EACH_HEAD = 1, 2
+_AFTER_PROJECTION = ("bias_k", "bias_v", "static_k", "static_v", "attn_mask", "key_padding_mask")
 
 
 def _half_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,7 +23,7 @@ def _half_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 @functools.cache
 def _with_half_projections(function: Any) -> Any:
-    """A copy of a function in which `linear`, also in its helpers, takes and gives float32."""
+    """A copy of a function in which `linear`, also in its helpers, multiplies in half and gives float32."""
     scope = {**function.__globals__, "linear": _half_linear}
 
     def rebound(each: Any) -> Any:
@@ -47,11 +49,13 @@ def with_weights(original: Any, query: Any, /, *others: Any, **keywords: Any) ->
         and whole.are_dense(*tensors.values())
     ):
         return original(query, *others, **keywords)
-    # By identity, since PyTorch projects a tensor that is query, key and value in one product.
-    unprojected = {id(x): x for name, x in tensors.items() if "proj" not in name}
-    wide = {place: whole.widened(x) for place, x in unprojected.items()}
-    results = _with_half_projections(original)(**{name: wide.get(id(x), x) for name, x in given.items()})
-    return whole.rounded(results, query.dtype)
+    wide = {name: _in_float32(x) for name, x in tensors.items() if name in _AFTER_PROJECTION}
+    return whole.rounded(_with_half_projections(original)(**given | wide), query.dtype)
+
+
+def _in_float32(x: Tensor) -> Tensor:
+    """PyTorch would give a boolean mask the query's dtype."""
+    return x.float() if x.is_floating_point() else x.float().masked_fill_(x, -math.inf)
 
 
 def fast_path(

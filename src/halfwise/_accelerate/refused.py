@@ -65,6 +65,7 @@ LINEAR_ALGEBRA = [
     *_served("linalg_det linalg_slogdet logdet linalg_cond linalg_cond.p_str", batches.of_ranks(_MATRIX)),
     *_served("linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_qr geqrf", batches.of_ranks(_MATRIX)),
     *_served("_linalg_svd _linalg_eigh linalg_eig linalg_eigvals", batches.of_ranks(_MATRIX)),
+    *_served("linalg_polar linalg_matrix_sqrth", batches.of_ranks(_MATRIX)),
     *_of_several(
         "cholesky_solve triangular_solve linalg_solve_triangular", batches.of_ranks(_MATRIX, _MATRIX)
     ),
@@ -99,7 +100,7 @@ TRANSFORMS = [
 _ANTIALIASED = [f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic", "lanczos")]
 
 LAYERS = [
-    *map(declare.in_float32, ["avg_pool3d", "avg_pool3d_backward", *_ANTIALIASED]),
+    *map(declare.in_float32, ["avg_pool3d", "avg_pool3d_backward", "_upsample_inter_area2d", *_ANTIALIASED]),
     *(
         Override(f"{name}_backward", HALF, partial(widened.resized_backward, f"{name}_backward"))
         for name in _ANTIALIASED
