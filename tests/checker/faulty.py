@@ -663,7 +663,7 @@ def a_timestep_passes_through_half():
 def a_clamp_below_one_does_nothing():
     def target(logits):
         survival = torch.log1p(-logits.sigmoid().clamp(max=1 - 1e-6))  # cause
-        return 1 - survival.sum(-1).exp()
+        return -survival.detach().mean(-1)
 
     return target, torch.tensor([[-2.0, 9.0], [0.5, -1.0]])
 

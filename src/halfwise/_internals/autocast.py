@@ -22,6 +22,7 @@ DISPATCH_KEYS: tuple[str, ...] = (
 # so kernels there run only in a thread that includes it, and real CPU autocast never pays for them.
 SPARE_AUTOCAST_KEY = "AutocastIPU"
 _SPARE = torch._C._dispatch_key_parse(SPARE_AUTOCAST_KEY)
+_BELOW_SPARE = torch._C._dispatch_keyset_full_after(_SPARE)
 _BOTH_AUTOCASTS = key_set(SPARE_AUTOCAST_KEY, "AutocastCPU")
 
 # A context with autocast off on every device, at a small part of `torch.autocast`'s cost. For kernels only.
@@ -49,8 +50,9 @@ def use_spare_autocast_key(used: bool) -> bool:
 
 
 def below_spare_key(keys: Any) -> Any:
-    return keys.remove(_SPARE)
+    """The higher keys go too. PyTorch's Python dispatcher may leave them in, and would start over."""
+    return keys & _BELOW_SPARE
 
 
 def below_cpu_autocast(keys: Any) -> Any:
-    return keys - _BOTH_AUTOCASTS
+    return (keys & _BELOW_SPARE) - _BOTH_AUTOCASTS
