@@ -84,6 +84,13 @@ def test_indexed_sums_under_inductor(name, mode):
     assert assert_right(cases, torch.float16, lambda function: mode()(compiler("inductor")(function))) == 1
 
 
+@pytest.mark.parametrize("dims", [2, 3])
+def test_pooling_past_the_edge_under_inductor(dims):
+    pool = getattr(torch.nn.functional, f"avg_pool{dims}d")
+    case = Case("ceil_mode", lambda x: pool(x, 3, 2, 1, ceil_mode=True), (layers.normal(1, 2, *[6] * dims),))
+    assert assert_right([case], torch.float16, compiler("inductor")) == 1
+
+
 def test_weight_norm_under_inductor():
     assert assert_right(layers.cases(layers.norms)[-1:], torch.float16, compiler("inductor")) == 1
 

@@ -86,6 +86,11 @@ def above_autograd(names: str, only: Callable[..., bool] = whole.is_differentiat
     return [Override(name, HALF, above_autograd=whole_call(name, only)) for name in names.split()]
 
 
+def traced_pooling(name: str) -> Override:
+    widening = Widening(traced_sums.pools_past_the_edge, around=traced_sums.scaled_sum_pool)
+    return Override(name, HALF, above_autograd=partial(_call_by_name, widening, name))
+
+
 def sparse_product(name: str) -> Function:
     """PyTorch adds a COO tensor's entries in half, and refuses a compressed one."""
     return partial(Widening(is_refused=True).call, aten_operator(name))

@@ -206,6 +206,7 @@ OVERRIDES = {
         declare.in_place("index_add_", "index_add", traced_sums.adds_float16, is_served=True),
         *declare.above_autograd("put", traced_sums.accumulates),
         declare.in_place("put_", "put", traced_sums.accumulates, is_served=True),
+        *map(declare.traced_pooling, ("avg_pool2d", "avg_pool3d")),
         # PyTorch's own kernel widens the whole target too.
         declare.in_place("scatter_add_", "scatter_add", whole.is_traced),
         declare.in_place("scatter_reduce_.two", "scatter_reduce.two", declare.is_long_reduction),

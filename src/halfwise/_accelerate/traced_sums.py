@@ -26,6 +26,25 @@ def adds_float16(x: Tensor, *others: Any, **alpha: Any) -> bool:
     return x.dtype is torch.float16 and whole.is_traced(x)
 
 
+def pools_past_the_edge(
+    x: Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> bool:
+    """Inductor's backward divides such a window by its full size."""
+    return ceil_mode and divisor is None and whole.is_traced(x) and whole.is_differentiated(x)
+
+
+def scaled_sum_pool(op: OpOverload, dtype: torch.dtype, x: Tensor, *settings: Any) -> Tensor:
+    """Average pooling in which only forward divides. Of `settings`, `ceil_mode` is the fourth."""
+    ones, as_sum = torch.ones_like(x[..., :1, :, :, :] if "3d" in op.name() else x[..., :1, :, :]), (True, 1)
+    return op(x, *settings[:4], *as_sum) * (op(ones, *settings) / op(ones, *settings[:4], *as_sum))
+
+
 def in_place(
     name: str, only: Callable[..., bool], is_served: bool, /, x: Tensor, *others: Any, **keywords: Any
 ) -> Any:
