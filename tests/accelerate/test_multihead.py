@@ -101,3 +101,14 @@ def test_an_encoder_in_inference(padding):
         with hw.enable():
             found = encoder(x, src_key_padding_mask=padding)
         assert_near(found, encoder.double()(x.double(), src_key_padding_mask=padding), torch.float16)
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32])
+def test_every_argument_may_be_a_keyword(kind):
+    layer, x = exact_projections(kind)[0], torch.randn(5, 64).to(kind)
+    given = {"query": x, "key": x, "value": x, "embed_dim_to_check": 64, "num_heads": 2}
+    given |= {"in_proj_weight": layer.in_proj_weight, "in_proj_bias": layer.in_proj_bias}
+    given |= {"bias_k": None, "bias_v": None, "add_zero_attn": False, "dropout_p": 0.0}
+    given |= {"out_proj_weight": layer.out_proj.weight, "out_proj_bias": layer.out_proj.bias}
+    with hw.enable():
+        assert torch.equal(nn.functional.multi_head_attention_forward(**given)[0], layer(x, x, x)[0])

@@ -35,7 +35,7 @@ def _with_half_projections(function: Any) -> Any:
     return rebound(function)
 
 
-def with_weights(original: Any, query: Any, /, *others: Any, **keywords: Any) -> Any:
+def with_weights(original: Any, /, query: Any, *others: Any, **keywords: Any) -> Any:
     """`multi_head_attention_forward`. Asked for the weights, it writes attention out as two products."""
     given = dict(zip(original.__code__.co_varnames, (query, *others), strict=False)) | keywords
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
