@@ -8,6 +8,7 @@ import functools
 
 import pytest
 import torch
+from llvmlite import binding
 
 from halfwise._backends.cpu import isa as isas
 from halfwise._backends.cpu.gemm.arguments import Order, Variant
@@ -26,6 +27,7 @@ PRODUCT = {
 WITHOUT_SUMS = {"look_up_values", "scale_by_derivatives", "regroup_runs", "run_chain"}
 WITHOUT_SUMS |= {"reduce_lines", "find_extreme", "softmax_gradient"}
 WITHOUT_SUMS |= {"normalise_rows", "normalise_channels", "add_to_both", "update_weights", "convert"}
+SPILLED_ON_NEON_BY_LLVM_20 = {"softmax_lines", "log_softmax_gradient"}
 DTYPES = [torch.float16, torch.bfloat16][: 1 + IS_FULL_SCALE]
 
 variants_for = functools.cache(variants)
@@ -52,8 +54,10 @@ def test_every_kernel(row, name, dtype):
         assert name in WITHOUT_SUMS or any(loop.products for loop in loops)
         if row is isas.BASELINE:
             assert "\n\tv" not in text, "it has an instruction of AVX, F16C or FMA"
-        else:
-            assert not any(loop.spills for loop in loops)
+        elif any(loop.spills for loop in loops):
+            assert row is isas.NEON and binding.llvm_version_info < (21,), "an inner loop spills"
+            assert name in SPILLED_ON_NEON_BY_LLVM_20, "an inner loop spills"
+            pytest.xfail("LLVM 20 spills in the loop of the exponential")
 
 
 @pytest.mark.parametrize("a_order", [Order.ALONG_DEPTH, Order.ACROSS_DEPTH], ids=lambda order: order.name)

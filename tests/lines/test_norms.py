@@ -101,6 +101,20 @@ def test_groups_in_one_launch_give_the_bits_of_three(dtype, layout, set_threads,
     assert all(map(torch.equal, *found))
 
 
+def test_group_norms_backward_takes_an_input_with_gaps(dtype):
+    """Newer versions of PyTorch save it so."""
+    x, upstream = drawn(2, 6, 80, dtype=dtype, mean=3, deviation=0.1)[..., ::2], drawn(2, 6, 40, dtype=dtype)
+
+    def gradient(x, upstream, weight):
+        _, *statistics = torch.native_group_norm(x.contiguous(), weight, None, 2, 6, 40, 3, 1e-5)
+        wanted = [True, False, False]
+        backward = torch.ops.aten.native_group_norm_backward
+        return backward(upstream, x, *statistics, weight, 2, 6, 40, 3, wanted)[:1]
+
+    exact = gradient(x.double().contiguous(), upstream.double(), torch.ones(6).double())
+    assert_rounded(hw.enable()(gradient)(x, upstream, torch.ones(6)), exact, ROUNDINGS)
+
+
 def test_a_frozen_norms_gradient_ignores_an_infinite_input(dtype):
     x = drawn(2, 4, 40, dtype=dtype)
     x[0, 0, 5] = torch.inf

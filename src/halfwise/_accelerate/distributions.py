@@ -71,21 +71,22 @@ def _rounded(result: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _method(original: Any, distribution: Distribution, *given: Any, **named: Any) -> Any:
-    parameter, values = _half_parameter(distribution), [*given, *named.values()]
-    if parameter is None:
+    if (parameter := _half_parameter(distribution)) is None:
         return original(distribution, *given, **named)
-    result = original(_wide(distribution), *[_wide(x) for x in values])
-    is_mixed = any(
-        isinstance(x, Tensor) and x.is_floating_point() and x.dtype != parameter.dtype for x in values
-    )
-    return result if is_mixed else _rounded(result, parameter.dtype)
+    return _widened(original, parameter.dtype, distribution, [*given, *named.values()])
 
 
 def _method_of_sample(original: Any, distribution: Distribution, value: Any) -> Any:
-    if _half_parameter(distribution) is None:
+    if (parameter := _half_parameter(distribution)) is None:
         return original(distribution, value)
     validation.check(distribution, value)
-    return _method(original, distribution, value)
+    return _widened(original, parameter.dtype, distribution, [value])
+
+
+def _widened(original: Any, dtype: torch.dtype, distribution: Distribution, values: list[Any]) -> Tensor:
+    result: Tensor = original(_wide(distribution), *[_wide(x) for x in values])
+    is_mixed = any(isinstance(x, Tensor) and x.is_floating_point() and x.dtype != dtype for x in values)
+    return result if is_mixed else _rounded(result, dtype)
 
 
 def _divergence(original: Any, p: Distribution, q: Distribution) -> Any:

@@ -254,7 +254,9 @@ OVERRIDES = {
         *declare.as_a_whole("trapz.x trapz.dx renorm special_ndtr"),
         *declare.as_a_whole("linalg_norm", declare.is_other_norm),
         *declare.as_a_whole("cosine_similarity pairwise_distance nansum"),
-        *declare.as_a_whole("cov corrcoef affine_grid_generator", declare.keeps_its_dtype),
+        *declare.as_a_whole("cov affine_grid_generator", declare.keeps_its_dtype),
+        # In float64, since its derivative cancels where a correlation is near 1.
+        *declare.as_a_whole("corrcoef", declare.keeps_its_dtype, torch.float64),
         *declare.as_a_whole("histogram.bins_tensor _histogramdd_from_bin_tensors"),
         *declare.as_a_whole(
             "kl_div mse_loss l1_loss huber_loss smooth_l1_loss soft_margin_loss poisson_nll_loss"

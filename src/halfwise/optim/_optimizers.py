@@ -45,7 +45,6 @@ class _Stochastic(torch.optim.Optimizer):
             _check_seed(param_group.get("seed", 0))
         super().add_param_group(param_group)
 
-    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient.
 
@@ -62,6 +61,11 @@ class _Stochastic(torch.optim.Optimizer):
             RuntimeError: A gradient is sparse, and this is Adam, AdamW, or SGD with weight decay.
             ValueError: A half weight's elements share memory, or its state has another shape or device.
         """
+        return self._step(closure)
+
+    # Not on `step` itself, whose `self` PyTorch 2.10 would then lose in `torch.compile(optimizer.step)`.
+    @torch.compiler.disable
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         stock_step = inspect.unwrap(self._stock.step)  # or the hooks of a step would run twice
         return steps.step(self, closure, self._prepare, stock_step, tensors.is_half, _STATE_DTYPE)
 

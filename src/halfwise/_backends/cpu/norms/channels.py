@@ -26,6 +26,8 @@ _TASK_PIECES = 4096
 # 128 KiB of halves, which stay in the L2 cache from the first pass to the third.
 _TASK_ELEMENTS = 1 << 16
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+# Group norm's, even in dimensions of size 1.
+_GRADIENT_KEEPS_STRIDES = torch.__version__ >= "2.14"
 
 
 class _Plan(NamedTuple):
@@ -50,8 +52,8 @@ def _cached_plan(
     model = torch.empty_strided(shape, strides, device="meta")
     layout = suggested_format(model)
     formats = {each for each in _FORMATS if model.is_contiguous(memory_format=each)}
-    # Batch norm has two ways to tell a format, which differ where sizes are 1. Group norm takes no gaps.
-    if formats - {layout} if groups is None else layout not in formats:
+    # Batch norm has two ways to tell a format, which differ where sizes are 1.
+    if groups is None and formats - {layout}:
         return None
     items, channels, positions = shape[0], shape[1], math.prod(shape[2:])
     channels_last = layout is not torch.contiguous_format or positions == 1
@@ -92,6 +94,8 @@ def _cached_plan(
         for names, number in tasks.items()
     ]
     out = (contiguous_strides if layout is torch.contiguous_format else channels_last_strides)(shape)
+    if _GRADIENT_KEEPS_STRIDES and groups and is_backward and layout in formats:
+        out = tuple(strides)
     return _Plan(launches, sums, count * members[1], layout, (tuple(shape), out))
 
 
