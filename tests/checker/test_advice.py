@@ -203,7 +203,10 @@ def test_a_fault_that_inductor_brings(fresh_compiler):
     assert hw.check(share_of_ties, x, modes="bfloat16", backward=False).ok
     (finding,) = hw.check(torch.compile(share_of_ties), x, modes="bfloat16", backward=False).errors
     assert (finding.kind, finding.op) == ("nan", "torch.compile")
-    assert "emulate_precision_casts" in finding.cures[0]
+    if torch.__version__ < "2.11":  # whose Inductor raises with that option
+        assert not finding.cures
+    else:
+        assert "emulate_precision_casts" in finding.cures[0]
 
 
 def test_a_check_that_cannot_fit_is_refused_before_it_runs(monkeypatch):

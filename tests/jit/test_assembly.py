@@ -27,7 +27,7 @@ PRODUCT = {
 WITHOUT_SUMS = {"look_up_values", "scale_by_derivatives", "regroup_runs", "run_chain"}
 WITHOUT_SUMS |= {"reduce_lines", "find_extreme", "softmax_gradient"}
 WITHOUT_SUMS |= {"normalise_rows", "normalise_channels", "add_to_both", "update_weights", "convert"}
-SPILLED_ON_NEON_BY_LLVM_20 = {"softmax_lines", "log_softmax_gradient"}
+KNOWN_SPILLS = {(isas.NEON, 20, "softmax_lines"), (isas.NEON, 20, "log_softmax_gradient")}
 DTYPES = [torch.float16, torch.bfloat16][: 1 + IS_FULL_SCALE]
 
 variants_for = functools.cache(variants)
@@ -55,8 +55,7 @@ def test_every_kernel(row, name, dtype):
         if row is isas.BASELINE:
             assert "\n\tv" not in text, "it has an instruction of AVX, F16C or FMA"
         elif any(loop.spills for loop in loops):
-            assert row is isas.NEON and binding.llvm_version_info < (21,), "an inner loop spills"
-            assert name in SPILLED_ON_NEON_BY_LLVM_20, "an inner loop spills"
+            assert (row, binding.llvm_version_info[0], name) in KNOWN_SPILLS, "an inner loop spills"
             pytest.xfail("LLVM 20 spills in the loop of the exponential")
 
 

@@ -53,7 +53,7 @@ def test_rows_too_long_to_keep_the_parameters(dtype, name, monkeypatch):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_channels_for_every_vector_width(isa, dtype, layout):
     for size in LENGTHS[1:]:
-        shape = (2, 6, 2, size) if layout is torch.contiguous_format else (2, size, 50, 3)
+        shape = (2, 6, 2, size) if layout is torch.contiguous_format else (2, size, 90, 3)
         for name in ("batch", "group"):
             x = drawn(*shape, dtype=dtype, mean=3, deviation=0.1, layout=layout)
             ours, exact = with_parameters(BY_CHANNELS[name], x, shape[1], dtype)
@@ -98,6 +98,19 @@ def test_groups_in_one_launch_give_the_bits_of_three(dtype, layout, set_threads,
         ours, exact = with_parameters(BY_CHANNELS["group"], x, 44, dtype)
         found.append(ours)
     assert_rounded(found[0], exact, ROUNDINGS)
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("name", ["batch", "group"])
+def test_prefetching_changes_no_bit(dtype, name, monkeypatch):
+    x, found = drawn(3, 70, 100, 3, dtype=dtype, layout=torch.channels_last), []
+    for most in (x.numel(), 0):
+        monkeypatch.setattr(channels, "_MOST_CACHED_ELEMENTS", most)
+        channels._cached_plan.cache_clear()
+        torch.manual_seed(0)
+        ours, exact = with_parameters(BY_CHANNELS[name], x, 70, dtype)
+        found.append(ours)
+    assert_rounded(found[1], exact, ROUNDINGS)
     assert all(map(torch.equal, *found))
 
 

@@ -118,8 +118,8 @@ def cross_entropy(
     with hidden_from_modes():
         if fused.needs_backward(x):
             x, weight = fused.copy_of(x), None if weight is None else fused.copy_of(weight)
-            # With smoothing, PyTorch saves shares that it has worked out, and not the caller's.
-            target = fused.copy_of(target) if smoothing else target
+            # With smoothing or gaps, PyTorch saves a tensor of its own, and not the caller's.
+            target = fused.copy_of(target) if smoothing or not target.is_contiguous() else target
         targets = Targets(target, weight, ignore_index, smoothing)
         losses = kernels.forward(x, targets)
         return losses and _CrossEntropy.apply(x, targets, reduction, losses)

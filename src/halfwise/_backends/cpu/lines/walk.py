@@ -170,6 +170,18 @@ class Line(NamedTuple):
     def first_element(self, tensor: Pointer) -> Value:
         return self.get(tensor, self.start + self.first * self.stride)
 
+    def prefetcher(self, *tensors: Pointer) -> Callable[[Step], None]:
+        """For a step to ask for its like two units later. A CPU's own prefetch does not follow columns."""
+        ahead = 2 * _UNROLL * self.isa.lanes
+        pieces_on = (self.start % self.stride + ahead) // self.stride
+        distance = ahead + pieces_on * (self.stop - self.first - 1) * self.stride
+
+        def prefetch(step: Step) -> None:
+            for tensor in tensors:
+                (tensor + step.offset + distance).prefetch(level=2)
+
+        return prefetch
+
     def steps(self) -> Iterator[Step]:
         """A loop over the elements. For a row its body is emitted for several widths."""
         if self.lanes:

@@ -20,7 +20,9 @@ from . import moments
 from .parameters import statistics_dtype
 
 # Positions in a piece. Channels-last, that many rows stay in the L2 cache while their columns are walked.
-_ROW_PIECE, _COLUMN_PIECE = 4096, 128
+_ROW_PIECE, _COLUMN_PIECE = 4096, 256
+# Channels-last, prefetching doubles the speed from memory, and costs a tenth in the cache.
+_MOST_CACHED_ELEMENTS = 1 << 21
 # About 5 µs of joining, which repays waking a thread.
 _TASK_PIECES = 4096
 # 128 KiB of halves, which stay in the L2 cache from the first pass to the third.
@@ -73,7 +75,9 @@ def _cached_plan(
         moments.Sets(count, task_sets, *members, channels, *steps),
         walk.cut(lines, piece, isa, threads),
     )
-    variant = moments.Variant(*dtypes, lines.inner == 1, groups is not None, is_training, is_backward)
+    are_rows = lines.inner == 1
+    prefetches = not are_rows and math.prod(shape) > _MOST_CACHED_ELEMENTS
+    variant = moments.Variant(*dtypes, are_rows, groups is not None, is_training, is_backward, prefetches)
     passes: tuple[str, ...] = ("sum", "join", "apply") if is_training or is_backward else ("join", "apply")
     # Stretches of memory that hold whole sets: a group, or with the channels last an item.
     parts = 1 if groups is None else items if channels_last else count

@@ -69,6 +69,7 @@ class Variant(NamedTuple):
     has_groups: bool
     is_training: bool
     is_backward: bool
+    prefetches: bool
 
 
 def _sums(job: Record) -> list[Pointer]:
@@ -80,17 +81,20 @@ def _factors(job: Record) -> list[Pointer]:
     return [Pointer(job.factors, F32) + job.sets * job.set_channels * row for row in range(4)]
 
 
-def _sum_pieces(job: Record, lines: Iterator[Line], dtype: torch.dtype, is_backward: bool) -> None:
+def _sum_pieces(job: Record, lines: Iterator[Line], variant: Variant) -> None:
     """With d = x − origin: the origin, Σ d and Σ d², or in backward the origin, Σ grad and Σ grad · d.
 
     The origin is a piece's first element, and pieces are short, so these sums cancel little.
     """
-    x, grad = Pointer(job.x, dtype), Pointer(job.grad, dtype)
+    x, grad = (Pointer(at, variant.dtype) for at in (job.x, job.grad))
+    is_backward = variant.is_backward
 
     def one(line: Line) -> None:
         origin = line.first_element(x)
+        prefetch = line.prefetcher(*[x, grad][: 1 + is_backward] * variant.prefetches)
 
         def terms(step: Step) -> list[Value]:
+            prefetch(step)
             deviation = step.load(x) - origin
             factor = step.load(grad) if is_backward else deviation
             return [factor, factor * deviation]
@@ -111,7 +115,9 @@ def _apply_factors(job: Record, lines: Iterator[Line], variant: Variant) -> None
         centre, slope, offset, *gain = (
             line.get(row, line.number % (job.sets * job.set_channels)) for row in rows
         )
+        prefetch = line.prefetcher(*[x, out, grad][: 2 + is_backward] * variant.prefetches)
         for step in line.steps():
+            prefetch(step)
             # With given statistics, the gradient does not depend on x, which may be infinite.
             uses_x = variant.is_training or not is_backward
             result = fma(step.load(x) - centre, slope, offset) if uses_x else constant(0.0, F32)
@@ -229,7 +235,7 @@ def normalise_channels(
     """Some of "sum", "join" and "apply". For more than one, a task's lines must be those of its sets."""
     dtype, is_backward = variant.dtype, variant.is_backward
     if "sum" in passes:
-        _sum_pieces(job, walk.lines(job, task, isa, variant.are_rows, dtype), dtype, is_backward)
+        _sum_pieces(job, walk.lines(job, task, isa, variant.are_rows, dtype), variant)
     if "join" in passes and is_backward:
         _join_backward(job, task, variant.parameters, variant.is_training, by_item=variant.has_groups)
     elif "join" in passes:
