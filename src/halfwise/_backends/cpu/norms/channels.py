@@ -1,4 +1,7 @@
-"""Batch and group norm, and so instance norm: checking a call, and running its passes."""
+"""Batch and group norm, and so instance norm: checking a call, and running its passes.
+
+The entry points take ATen's arguments. The statistics are `statistics_as`, or else like the parameters.
+"""
 
 import functools
 import math
@@ -44,7 +47,7 @@ class _Plan(NamedTuple):
 def _cached_plan(
     shape: Sizes,
     strides: Sizes,
-    dtypes: tuple[torch.dtype, torch.dtype],
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
     groups: int | None,
     is_training: bool,
     is_backward: bool,
@@ -104,7 +107,12 @@ def _cached_plan(
 
 
 def _plan(
-    x: Tensor, grad: Tensor | None, kept_as: torch.dtype | None, groups: int | None, is_training: bool
+    x: Tensor,
+    grad: Tensor | None,
+    kept_as: torch.dtype | None,
+    statistics_as: torch.dtype | None,
+    groups: int | None,
+    is_training: bool,
 ) -> _Plan | None:
     """Without `groups`, it is batch norm's. None leaves the call to PyTorch."""
     # PyTorch's backward rounds along the way, even with float32 statistics, so ours takes every size.
@@ -112,7 +120,14 @@ def _plan(
         return None
     if grad is not None and (grad.dtype, grad.shape) != (x.dtype, x.shape):
         return None
-    call = x.shape, x.stride(), (x.dtype, kept_as), groups, is_training, grad is not None
+    call = (
+        x.shape,
+        x.stride(),
+        (x.dtype, kept_as, statistics_as or kept_as),
+        groups,
+        is_training,
+        grad is not None,
+    )
     return _cached_plan(*call, isas.current(), torch.get_num_threads())
 
 
@@ -144,18 +159,21 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    statistics_as: torch.dtype | None = None,
 ) -> tuple[Tensor, ...] | None:
     running = [each for each in (running_mean, running_var) if each is not None]
     # With no eps, PyTorch has its own rule for a variance of 0.
     if x.dim() < 2 or len(running) not in ((0, 2) if training else (2,)) or not eps > 0:
         return None
     kept_as = statistics_dtype(x, x.shape[1:2], weight, bias, *running)
-    if not (plan := _plan(x, None, kept_as, None, training)) or not all(map(Tensor.is_contiguous, running)):
+    if not (plan := _plan(x, None, kept_as, statistics_as, None, training)) or not all(
+        map(Tensor.is_contiguous, running)
+    ):
         return None
     locate = address_to_write if training else address
     running_at = [locate(each, each.nbytes) for each in running] or [0, 0]
     _copies, parameters = in_order(weight, bias)
-    statistics, statistics_at = _new_pair((x.shape[1] * training,), kept_as)
+    statistics, statistics_at = _new_pair((x.shape[1] * training,), statistics_as or kept_as)
     return _run(plan, x, None, (*parameters, *running_at, *statistics_at, 0, 0, momentum, eps)), *statistics
 
 
@@ -171,12 +189,13 @@ def batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
     reserve: Tensor | None = None,
+    statistics_as: torch.dtype | None = None,
 ) -> tuple[Tensor | None, ...] | None:
     used = (mean, rstd) if training else (running_mean, running_var)
     if x.dim() < 2 or used[0] is None or used[1] is None:
         return None
-    kept_as = statistics_dtype(x, x.shape[1:2], weight, *used)
-    if not (plan := _plan(x, grad, kept_as, None, training)):
+    kept_as = statistics_dtype(x, x.shape[1:2], weight, *() if statistics_as else used)
+    if not (plan := _plan(x, grad, kept_as, statistics_as, None, training)):
         return None
     _copies, (weight_at, *used_at) = in_order(weight, *used)
     sums, sums_at = _new_pair(x.shape[1:2], kept_as)
@@ -198,14 +217,16 @@ def group_norm(
     positions: int,
     groups: int,
     eps: float,
+    statistics_as: torch.dtype | None = None,
 ) -> tuple[Tensor, ...] | None:
     kept_as = statistics_dtype(x, (channels,), weight, bias)
     if not (
-        _are_groups(x, items, channels, positions, groups) and (plan := _plan(x, None, kept_as, groups, True))
+        _are_groups(x, items, channels, positions, groups)
+        and (plan := _plan(x, None, kept_as, statistics_as, groups, True))
     ):
         return None
     _copies, parameters = in_order(weight, bias)
-    statistics, statistics_at = _new_pair((items, groups), kept_as)
+    statistics, statistics_at = _new_pair((items, groups), statistics_as or kept_as)
     return _run(plan, x, None, (*parameters, 0, 0, *statistics_at, 0, 0, 0.0, eps)), *statistics
 
 
@@ -220,10 +241,13 @@ def group_norm_backward(
     positions: int,
     groups: int,
     wanted: Sequence[bool],
+    statistics_as: torch.dtype | None = None,
 ) -> tuple[Tensor | None, ...] | None:
-    kept_as: Any = statistics_dtype(x, (items, groups), mean, rstd)
+    shape, kept = ((channels,), [weight]) if statistics_as else ((items, groups), [mean, rstd])
+    kept_as: Any = statistics_dtype(x, shape, *kept)
     if not (
-        _are_groups(x, items, channels, positions, groups) and (plan := _plan(x, grad, kept_as, groups, True))
+        _are_groups(x, items, channels, positions, groups)
+        and (plan := _plan(x, grad, kept_as, statistics_as, groups, True))
     ):
         return None
     if any(wanted[1:]) if weight is None else (weight.dtype, weight.shape) != (kept_as, (channels,)):

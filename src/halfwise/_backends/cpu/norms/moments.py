@@ -42,7 +42,7 @@ class Call(NamedTuple):
     bias: int
     running_mean: int
     running_var: int
-    mean: int  # of each set, in training
+    mean: int  # of each set, in training, in the statistics' dtype
     rstd: int
     grad_weight: int  # for each entry of the factors
     grad_bias: int
@@ -65,6 +65,7 @@ class Sets(NamedTuple):
 class Variant(NamedTuple):
     dtype: torch.dtype
     parameters: torch.dtype
+    statistics: torch.dtype
     are_rows: bool
     has_groups: bool
     is_training: bool
@@ -177,9 +178,9 @@ def _running(job: Record, dtype: torch.dtype, number: Value) -> tuple[Value, Val
     return _at(job.running_mean, dtype, number), 1.0 / intrinsic("sqrt", variance + job.eps)
 
 
-def _measured(job: Record, dtype: torch.dtype, number: Value, count: Value) -> tuple[Value, Value]:
+def _measured(job: Record, variant: Variant, number: Value, count: Value) -> tuple[Value, Value]:
     """A set's mean and reciprocal deviation, which are also stored, and move the running statistics."""
-    total, squares = _zeros()
+    dtype, (total, squares) = variant.parameters, _zeros()
     for entry, _ in _entries(job, number):
         for length, origin, deviations, squared in _pieces(job, entry):
             total.value += origin * length + deviations
@@ -188,29 +189,31 @@ def _measured(job: Record, dtype: torch.dtype, number: Value, count: Value) -> t
     mean = total.value / count
     variance = maximum(squares.value / count - mean * mean, 0.0)
     rstd = 1.0 / intrinsic("sqrt", variance + job.eps)
-    _set(job.mean, dtype, number, mean)
-    _set(job.rstd, dtype, number, rstd)
+    _set(job.mean, variant.statistics, number, mean)
+    _set(job.rstd, variant.statistics, number, rstd)
     for running, new in ((job.running_mean, mean), (job.running_var, variance * count / (count - 1.0))):
         _set(running, dtype, number, new * job.momentum + _at(running, dtype, number) * (1.0 - job.momentum))
     return mean, rstd
 
 
-def _join_forward(job: Record, task: Value, dtype: torch.dtype, is_training: bool) -> None:
+def _join_forward(job: Record, task: Value, variant: Variant) -> None:
+    dtype, is_training = variant.parameters, variant.is_training
     for number, count in _sets(job, task):
-        mean, rstd = _measured(job, dtype, number, count) if is_training else _running(job, dtype, number)
+        mean, rstd = _measured(job, variant, number, count) if is_training else _running(job, dtype, number)
         for entry, channel in _entries(job, number):
             slope = _at(job.weight, dtype, channel, 1.0) * rstd
             _set_factors(job, entry, mean, slope, _at(job.bias, dtype, channel))
 
 
-def _join_backward(job: Record, task: Value, dtype: torch.dtype, is_training: bool, by_item: bool) -> None:
+def _join_backward(job: Record, task: Value, variant: Variant) -> None:
     """With n = (x − mean) · rstd and s = grad · weight: grad_x = rstd · (s − mean(s) − n · mean(s · n)).
 
     Outside training, the two means are left out. The weight's gradient is Σ grad · n, and the bias's Σ grad.
-    Gradients `by_item` are still to be added up, and so are float32.
+    With groups those are one item's, still to be added up, and so are float32.
     """
+    dtype, is_training = variant.parameters, variant.is_training
     for number, count in _sets(job, task):
-        saved = (_at(address, dtype, number) for address in (job.mean, job.rstd))
+        saved = (_at(address, variant.statistics, number) for address in (job.mean, job.rstd))
         (mean, rstd), (slopes, moments) = saved if is_training else _running(job, dtype, number), _zeros()
         for entry, channel in _entries(job, number):
             (for_weight, for_bias), weight = _zeros(), _at(job.weight, dtype, channel, 1.0)
@@ -221,7 +224,7 @@ def _join_backward(job: Record, task: Value, dtype: torch.dtype, is_training: bo
                 (job.grad_weight, for_weight, moments),
                 (job.grad_bias, for_bias, slopes),
             ):
-                _set(address, torch.float32 if by_item else dtype, entry, own.value)
+                _set(address, torch.float32 if variant.has_groups else dtype, entry, own.value)
                 total.value += own.value * weight
         slope, offset = -moments.value * rstd * rstd / count, -slopes.value * rstd / count
         for entry, channel in _entries(job, number):
@@ -237,9 +240,9 @@ def normalise_channels(
     if "sum" in passes:
         _sum_pieces(job, walk.lines(job, task, isa, variant.are_rows, dtype), variant)
     if "join" in passes and is_backward:
-        _join_backward(job, task, variant.parameters, variant.is_training, by_item=variant.has_groups)
+        _join_backward(job, task, variant)
     elif "join" in passes:
-        _join_forward(job, task, variant.parameters, variant.is_training)
+        _join_forward(job, task, variant)
     if "apply" in passes:
         with when(job.out != 0):
             _apply_factors(job, walk.lines(job, task, isa, variant.are_rows, dtype), variant)
