@@ -1,4 +1,4 @@
-"""Batch and group norm as one node of autograd's graph, which saves float32 statistics.
+"""Batch and group norm in training, as one node of autograd's graph, which saves float32 statistics.
 
 The way through `norms.recorded` casts every parameter, and in a ResNet that takes longer than the kernel.
 """
@@ -74,12 +74,6 @@ def _fits(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
     return bias is None if weight is None else weight.is_contiguous()
 
 
-def _recorded(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Any, results: Any) -> Any:
-    if results is None or not fused.needs_backward(x, weight, bias):
-        return results and results[0]
-    return _ChannelNorm.apply(x, weight, bias, settings, results)
-
-
 def batch_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -92,13 +86,13 @@ def batch_norm(
     cudnn_enabled: bool,
 ) -> Any:
     running = running_mean, running_var
-    if not fused.can_fuse(x, weight, bias, *running):
+    if not (training and fused.needs_backward(x, weight, bias) and fused.can_fuse(x, weight, bias, *running)):
         return None
     with hidden_from_modes():
-        if not _fits(x, weight, bias) or fused.needs_backward(*running, *[x, weight, bias] * (not training)):
+        if not _fits(x, weight, bias) or fused.needs_backward(*running):
             return None
         results = channels.batch_norm(x, weight, bias, *running, training, momentum, eps, **_FLOAT32)
-        return _recorded(x, weight, bias, (None, eps), results)
+        return results and _ChannelNorm.apply(x, weight, bias, (None, eps), results)
 
 
 def group_norm(
@@ -109,11 +103,11 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    if not fused.can_fuse(x, weight, bias):
+    if not (fused.needs_backward(x, weight, bias) and fused.can_fuse(x, weight, bias)):
         return None
     with hidden_from_modes():
         # Of an input with gaps, PyTorch may save a copy.
         if not (_fits(x, weight, bias) and x.is_contiguous(memory_format=suggested_format(x))):
             return None
         results = channels.group_norm(x, weight, bias, *_sizes(x), groups, eps, **_FLOAT32)
-        return _recorded(x, weight, bias, (groups, eps), results)
+        return results and _ChannelNorm.apply(x, weight, bias, (groups, eps), results)

@@ -42,7 +42,7 @@ def is_recording() -> bool:
 
 def has_tangent(tensor: torch.Tensor) -> bool:
     """Whether a plain tensor has a tangent. It takes a microsecond, and a dispatch mode sees an alias."""
-    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    return torch._unpack_dual(tensor, 0)[1] is not None
 
 
 def primal_of(tensor: torch.Tensor) -> torch.Tensor:
