@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import halfwise as hw
 from halfwise._backends.cpu.lines import walk
@@ -99,6 +100,20 @@ def test_groups_in_one_launch_give_the_bits_of_three(dtype, layout, set_threads,
         found.append(ours)
     assert_rounded(found[0], exact, ROUNDINGS)
     assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("least", [1, 1 << 30], ids=["ours", "PyTorch's kernel"])
+def test_a_recomputation_moves_the_running_mean_as_pytorchs_does(least, monkeypatch):
+    monkeypatch.setattr(walk, "MIN_ELEMENTS", least)
+    x = drawn(5, 6, 40, dtype=torch.float16, mean=3).detach()
+
+    def running_mean(dtype):
+        module = torch.nn.BatchNorm1d(6).to(dtype)
+        checkpoint(module, x.to(dtype), use_reentrant=False).sum().backward()
+        return module.running_mean
+
+    error = relative_error(hw.enable()(running_mean)(torch.float16), running_mean(torch.float64))
+    assert error < 2 * torch.finfo(torch.float16).eps
 
 
 @pytest.mark.parametrize("name", ["batch", "group"])

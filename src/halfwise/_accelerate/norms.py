@@ -59,10 +59,12 @@ def _in_float32(op: OpOverload, arguments: Sequence[Any], widens_input: bool = F
         wide["input"] = x.float()
     elif "weight" not in parameters:  # PyTorch's backward tells by the weight
         wide["weight"] = x.new_ones(given.get("normalized_shape", x.shape[1:2]), dtype=torch.float32)
-    with without_autocast():
-        out, *statistics = op(*wide.values())
-    if kept_as is not torch.float32 and given.get("training", True):
-        for name in parameters.keys() & _RUNNING:
+    is_updated = kept_as is not torch.float32 and given.get("training", True)
+    try:
+        with without_autocast():
+            out, *statistics = op(*wide.values())
+    finally:  # a checkpoint ends its recomputation by raising, after the kernel has run
+        for name in parameters.keys() & _RUNNING if is_updated else ():
             # PyTorch's kernel does not count this write, so a graph that has saved the tensor stays valid.
             (given[name] if widens_input else given[name].data).copy_(wide[name])
     return out.to(x.dtype), *whole.rounded(statistics, kept_as)
